@@ -1,0 +1,59 @@
+"""What differs between JAX versions, and every use of a private JAX name."""
+
+from typing import Any
+
+import jax
+
+JAX_VERSION = jax.__version_info__[:2]
+
+
+def mosaic() -> Any:
+    """Pallas's Mosaic GPU module, which is slow to import and so is imported on first use."""
+    try:
+        from jax.experimental.pallas import mosaic_gpu
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"jaxops: the kernels need the module {error.name!r}; install the extra jaxops[pallas]"
+        ) from error
+    return mosaic_gpu
+
+
+def interpreter() -> Any:
+    """Parameters that run a Mosaic GPU kernel on the CPU, with race detection."""
+    if hasattr(mosaic(), "InterpretGPUParams"):
+        return mosaic().InterpretGPUParams(detect_races=True)
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+    return InterpretGPUParams(detect_races=True)
+
+
+def interpreter_found_races() -> bool:
+    """Before JAX 0.12 the interpreter prints a race instead of raising."""
+    from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
+
+    return JAX_VERSION < (0, 12) and get_races().races_found
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    index = [()] if JAX_VERSION < (0, 11) else []
+    return mosaic().load(ref, *index, layout=layout, optimized=False)
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    # From JAX 0.12, plain assignment refuses a store that is not aligned to 32-byte sectors.
+    if hasattr(mosaic(), "store"):
+        mosaic().store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def tiled_layout(tiles: tuple[tuple[int, ...], ...]) -> Any:
+    """The layout whose three levels of ``tiles`` are spread over warps, lanes and a vector."""
+    from jax.experimental.mosaic.gpu import fragmented_array
+
+    layout = fragmented_array.TiledLayout(
+        fragmented_array.Tiling(tiles), (-5, -4), (-3, -2), -1, _check_canonical=False
+    ).canonicalize()
+    return mosaic().Layout.TILED(
+        layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim
+    )

@@ -1,0 +1,105 @@
+"""A formula that XLA and the GPU kernels can both run, and its XLA evaluation."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._packing import Packed
+from jaxops._types import Shape, cast, compute_dtype, is_float, sum_to_shape
+
+Values = Mapping[str, Any]
+
+
+class Backend(Protocol):
+    """What a formula cannot write in plain elementwise ``jax.numpy``.
+
+    A row is the set of elements that differ only along the fusion's ``axes``. A kernel makes one
+    pass over the row per call of ``sum`` or ``max``, so independent sums go in one call.
+    """
+
+    @property
+    def count(self) -> Any:
+        """The number of elements in a row."""
+
+    @property
+    def index(self) -> Array:
+        """Each element's position along the last axis."""
+
+    def sum(self, *terms: Array) -> tuple[Array, ...]: ...
+
+    def max(self, term: Array) -> Array: ...
+
+    def power(self, base: Array, exponent: Array) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    """Elementwise arithmetic and row reductions over arrays that broadcast together.
+
+    The formula receives its floats in float32 or wider, and its codes unpacked. Each result is
+    summed down to the shape of its output, then rounded once to that output's dtype.
+    """
+
+    formula: Callable[[Backend, Values], Mapping[str, Array]]
+    outputs: Mapping[str, jax.ShapeDtypeStruct]
+    axes: tuple[int, ...] = ()  # negative, so that a new batch axis does not move them
+    constants: Mapping[str, float] = field(default_factory=dict)
+
+    def shape(self, arrays: Values) -> Shape:
+        parts = (*arrays.values(), *self.outputs.values())
+        return jnp.broadcast_shapes(*(part.shape for part in parts))
+
+    def dtype(self, arrays: Values) -> np.dtype:
+        parts = (*arrays.values(), *self.outputs.values())
+        return compute_dtype(*(part.dtype for part in parts if is_float(part)))
+
+
+@dataclass(frozen=True)
+class XlaBackend:
+    """Whole arrays. With ``axis_names``, a row continues across those mapped axes."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    axis_names: tuple[Any, ...] = ()
+
+    @property
+    def count(self) -> Any:
+        local = math.prod(self.shape[axis] for axis in self.axes)
+        return local * math.prod(lax.axis_size(name) for name in self.axis_names)
+
+    @property
+    def index(self) -> Array:
+        local = lax.iota(jnp.int32, self.shape[-1])
+        return local + lax.axis_index(self.axis_names) * local.size if self.axis_names else local
+
+    def sum(self, *terms: Array) -> tuple[Array, ...]:
+        sums = tuple(term.sum(self.axes, keepdims=True) for term in terms)
+        return lax.psum(sums, self.axis_names) if self.axis_names else sums
+
+    def max(self, term: Array) -> Array:
+        # Formulas use a maximum only as a shift that cancels, so it carries no gradient.
+        local = lax.stop_gradient(term).max(self.axes, keepdims=True, initial=-jnp.inf)
+        return lax.pmax(local, self.axis_names) if self.axis_names else local
+
+    def power(self, base: Array, exponent: Array) -> Array:
+        return jnp.power(base, exponent)
+
+
+def evaluate(fusion: Fusion, arrays: Values, axis_names: tuple[Any, ...] = ()) -> dict[str, Array]:
+    """Run ``fusion`` as ordinary JAX operations."""
+    dtype = fusion.dtype(arrays)
+    values = {name: cast(value, dtype) for name, value in fusion.constants.items()}
+    for name, array in arrays.items():
+        unpacked = array.unpack() if isinstance(array, Packed) else array
+        values[name] = cast(unpacked, dtype) if is_float(unpacked) else unpacked
+    results = fusion.formula(XlaBackend(fusion.shape(arrays), fusion.axes, axis_names), values)
+    return {
+        name: cast(sum_to_shape(results[name], output.shape), output.dtype)
+        for name, output in fusion.outputs.items()
+    }

@@ -1,0 +1,47 @@
+"""Scoped preferences for residuals and implementations."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import jax
+
+RESIDUALS = ("input", "output", "mask", "indices", "key", "inverted")
+IMPLEMENTATIONS = ("xla", "pallas", "interpret", "autodiff")
+
+
+class Preferences(NamedTuple):
+    residual: str | None = None
+    implementation: str | None = None
+
+
+# A user context is part of jit's cache key; with a ContextVar, cached traces would go stale.
+_scope = jax.make_user_context(Preferences())
+
+
+def preferences() -> Preferences:
+    return _scope.value
+
+
+def check_choice(owner: str, argument: str, value: object, accepted: Sequence[object]) -> None:
+    if value not in accepted:
+        listed = ", ".join(map(repr, accepted))
+        raise ValueError(f"jaxops.{owner}: {argument} must be one of {listed}; got {value!r}")
+
+
+@contextmanager
+def options(*, residual: str | None = None, implementation: str | None = None) -> Iterator[None]:
+    """Prefer a residual or an implementation for every op called or traced in this scope.
+
+    An op that lacks the preferred choice keeps its default, and an op's own argument wins over
+    the scope. A choice left at ``None`` is inherited from the enclosing scope.
+
+    >>> with jaxops.options(implementation="autodiff"):
+    ...     print(jax.jvp(jaxops.relu, (2.0,), (1.0,))[1])
+    1.0
+    """
+    check_choice("options", "residual", residual, (*RESIDUALS, None))
+    check_choice("options", "implementation", implementation, (*IMPLEMENTATIONS, None))
+    outer = preferences()
+    with _scope(Preferences(residual or outer.residual, implementation or outer.implementation)):
+        yield
