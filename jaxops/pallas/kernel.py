@@ -1,0 +1,278 @@
+"""The kernel template: a fusion over the rows of a matrix, a few rows per block.
+
+Each reduction in the formula is one pass over the row. The template traces the formula once per
+pass, answering the reductions it already knows and stopping at the first that it does not.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops import _compat
+from jaxops._fusion import Fusion
+from jaxops._types import is_float
+from jaxops.pallas.buffers import Extent, allocate, extent, finish, stored
+from jaxops.pallas.tiles import Tile
+from jaxops.pallas.tiling import Segment, Tiling
+
+
+class _Reduction(NamedTuple):
+    combine: Callable[[Array, Array], Array]
+    reduce: Callable[..., Array]
+    identity: float
+
+
+_SUM = _Reduction(jnp.add, jnp.sum, 0.0)
+_MAX = _Reduction(jnp.maximum, jnp.max, -jnp.inf)
+
+
+class _Pending(Exception):
+    """The formula has asked for a reduction that needs another pass."""
+
+    def __init__(self, reduction: _Reduction, terms: tuple[Array, ...]) -> None:
+        self.reduction, self.terms = reduction, terms
+
+
+@dataclass
+class _TileBackend:
+    tile: Tile
+    start: Any
+    known: list[list[Array]]
+
+    @property
+    def count(self) -> int:
+        return self.tile.tiling.width
+
+    @property
+    def index(self) -> Array:
+        return self.tile.index() + self.start
+
+    def sum(self, *terms: Array) -> tuple[Array, ...]:
+        return self._answer(_SUM, terms)
+
+    def max(self, term: Array) -> Array:
+        return self._answer(_MAX, (term,))[0]
+
+    def power(self, base: Array, exponent: Array) -> Array:
+        """Mosaic has no ``pow``. The relative error grows with ``|exponent * log(base)|``."""
+        base, exponent = (v.astype(jnp.result_type(base, exponent)) for v in (base, exponent))
+        magnitude = jnp.where(exponent == 0, 1, jnp.exp(exponent * jnp.log(jnp.abs(base))))
+        whole, odd = jnp.round(exponent) == exponent, jnp.round(exponent / 2) != exponent / 2
+        negative = jnp.where(whole, jnp.where(odd, -magnitude, magnitude), jnp.nan)
+        return jnp.where(base < 0, negative, magnitude)
+
+    def _answer(self, reduction: _Reduction, terms: tuple[Array, ...]) -> tuple[Array, ...]:
+        if not self.known:
+            raise _Pending(reduction, terms)
+        return tuple(map(self.tile.spread, self.known.pop(0)))
+
+
+def launch(
+    fusion: Fusion, arrays: Mapping[str, Array], tiling: Tiling, interpret: bool
+) -> dict[str, Array]:
+    """Run a fusion of matrices over ``tiling.covered_rows``; later rows are left unwritten."""
+    dtype = fusion.dtype(arrays)
+    types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
+
+    def jaxops_kernel(*refs: Any) -> None:
+        inputs = dict(zip(types, refs[: len(types)], strict=True))
+        outputs = dict(zip(fusion.outputs, refs[len(types) :], strict=True))
+        _Block(fusion, types, dtype, tiling, interpret, inputs, outputs).run()
+
+    plgpu = _compat.mosaic()
+    buffers = plgpu.kernel(
+        jaxops_kernel,
+        out_type=[allocate(output, dtype, tiling) for output in fusion.outputs.values()],
+        grid=(tiling.blocks,),
+        grid_names=(_GRID,),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=_compat.interpreter() if interpret else None,
+    )(*(stored(array, tiling) for array in arrays.values()))
+    pairs = zip(fusion.outputs.items(), buffers, strict=True)
+    return {name: finish(output, buffer, tiling) for (name, output), buffer in pairs}
+
+
+_GRID = "jaxops_block"
+ColumnSums = dict[tuple[str, int], Array]  # by output and segment start
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The work of one block of threads."""
+
+    fusion: Fusion
+    types: Mapping[str, jax.ShapeDtypeStruct]
+    dtype: Any
+    tiling: Tiling
+    interpret: bool
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, Any]
+
+    def run(self) -> None:
+        count, block = self.tiling.tiles_per_block, lax.axis_index(_GRID)
+        held = [s for s in self.tiling.segments if s.repeats == 1]
+        sums = {
+            (name, s.start + s.skip): self.tile(s).spread(jnp.zeros((), self.dtype))
+            for name in self.outputs_of(Extent.COLUMN)
+            for s in held
+        }
+
+        def step(position: Any, sums: ColumnSums) -> ColumnSums:
+            return _Rows(self, block, position).run(sums)
+
+        sums = step(0, sums) if count == 1 else lax.fori_loop(0, count, step, sums)
+        for name in self.outputs_of(Extent.COLUMN):
+            for s in held:
+                index = self.partial_index(block, s, s.start)
+                self.tile(s).store(self.outputs[name], index, sums[name, s.start + s.skip])
+
+    def tile(self, segment: Segment) -> Tile:
+        return Tile(self.tiling, segment.width, self.interpret)
+
+    def outputs_of(self, *extents: Extent) -> list[str]:
+        return [n for n, o in self.fusion.outputs.items() if extent(o, self.tiling) in extents]
+
+    def partial_index(self, block: Array, segment: Segment, start: Any) -> tuple[Any, ...]:
+        # A segment that overlaps its neighbour gets columns of its own, past the others.
+        return block, ..., jax.ds(start + segment.skip, segment.width)
+
+
+class _Rows:
+    """The passes over one tile's rows."""
+
+    def __init__(self, block: _Block, block_index: Array, position: Any) -> None:
+        self.block, self.block_index, self.position = block, block_index, position
+        tiling = block.tiling
+        self.number = block_index * tiling.tiles_per_block + position
+        self.rows = (
+            self.number
+            if tiling.tile_rows == 1
+            else jax.ds(self.number * tiling.tile_rows, tiling.tile_rows)
+        )
+        self.known: list[list[Array]] = []
+        self.in_registers: dict[Segment, dict[str, Array]] = {}
+
+    def run(self, column_sums: ColumnSums) -> ColumnSums:
+        while reduction := self._next_reduction():
+            self.known.append(self._reduce(*reduction, self._pending_terms))
+        summed = self.block.outputs_of(Extent.ROW, Extent.SCALAR)
+        column_sums = dict(column_sums)
+
+        def write(segment: Segment, start: Any) -> tuple[Array, ...]:
+            results = self._evaluate(segment, start)
+            self._write(segment, start, results, column_sums)
+            return tuple(results[name] for name in summed)
+
+        tile = self.block.tile(self.block.tiling.segments[0])
+        for name, total in zip(summed, self._reduce(_SUM, len(summed), write), strict=True):
+            index = self.number if tile.is_vector else self.rows
+            tile.store(self.block.outputs[name], (index,), total)
+        return column_sums
+
+    def _next_reduction(self) -> tuple[_Reduction, int] | None:
+        segment = self.block.tiling.segments[0]
+        try:
+            self._evaluate(segment, segment.start)  # the compiler drops this unused work
+        except _Pending as pending:
+            return pending.reduction, len(pending.terms)
+        return None
+
+    def _pending_terms(self, segment: Segment, start: Any) -> tuple[Array, ...]:
+        try:
+            self._evaluate(segment, start)
+        except _Pending as pending:
+            return pending.terms
+        raise AssertionError("a formula must ask for the same reductions on every tile")
+
+    def _reduce(
+        self, reduction: _Reduction, count: int, terms: Callable[[Segment, Any], tuple[Array, ...]]
+    ) -> list[Array]:
+        """One pass: reduce each of ``count`` terms along the rows."""
+        totals: list[Array] = []
+        for segment in self.block.tiling.segments:
+            partial = [
+                reduction.reduce(t, axis=-1)
+                for t in self._accumulate(reduction, count, terms, segment)
+            ]
+            totals = list(map(reduction.combine, totals, partial)) if totals else partial
+        return totals
+
+    def _accumulate(
+        self,
+        reduction: _Reduction,
+        count: int,
+        terms: Callable[[Segment, Any], tuple[Array, ...]],
+        segment: Segment,
+    ) -> list[Array]:
+        tile = self.block.tile(segment)
+        if segment.repeats == 1:
+            found = list(terms(segment, segment.start))
+            if segment.skip:
+                return [
+                    jnp.where(tile.index() < segment.skip, reduction.identity, t) for t in found
+                ]
+            return found
+
+        def step(repeat: Array, totals: list[Array]) -> list[Array]:
+            return list(
+                map(
+                    reduction.combine,
+                    totals,
+                    terms(segment, segment.start + repeat * segment.width),
+                )
+            )
+
+        identity = tile.spread(jnp.full((), reduction.identity, self.block.dtype))
+        return lax.fori_loop(0, segment.repeats, step, [identity] * count)
+
+    def _evaluate(self, segment: Segment, start: Any) -> Mapping[str, Array]:
+        block, tile = self.block, self.block.tile(segment)
+        if segment.repeats > 1:
+            values = self._load(segment, start)
+        elif segment in self.in_registers:
+            values = self.in_registers[segment]
+        else:
+            values = self.in_registers[segment] = self._load(segment, start)
+        return block.fusion.formula(_TileBackend(tile, start, list(self.known)), values)
+
+    def _load(self, segment: Segment, start: Any) -> dict[str, Array]:
+        block, tile = self.block, self.block.tile(segment)
+        constants = block.fusion.constants.items()
+        values = {name: tile.spread(jnp.full((), value, block.dtype)) for name, value in constants}
+        for name, ref in block.inputs.items():
+            kind = block.types[name]
+            where, axis = {
+                Extent.WHOLE: (self._index(segment, start), None),
+                Extent.ROW: ((self.rows,), 0),
+                Extent.COLUMN: ((jax.ds(start, segment.width),), 1),
+                Extent.SCALAR: ((0,), None),
+            }[extent(kind, block.tiling)]
+            value = tile.load(ref, where, axis)
+            value = tile.spread(value.astype(block.dtype) if is_float(kind) else value, axis or 0)
+            values[name] = value != 0 if kind.dtype == jnp.bool_ else value
+        return values
+
+    def _index(self, segment: Segment, start: Any) -> tuple[Any, ...]:
+        return (self.rows,) if self.block.tiling.run else (self.rows, jax.ds(start, segment.width))
+
+    def _write(
+        self, segment: Segment, start: Any, results: Mapping[str, Array], column_sums: ColumnSums
+    ) -> None:
+        block, tile = self.block, self.block.tile(segment)
+        for name in block.outputs_of(Extent.WHOLE):
+            # Where segments overlap, two threads store the same value.
+            tile.store(block.outputs[name], self._index(segment, start), results[name])
+        for name in block.outputs_of(Extent.COLUMN):
+            if segment.repeats == 1:
+                column_sums[name, segment.start + segment.skip] += results[name]
+                continue
+            # Too many sums for registers: each thread adds to memory that only it touches.
+            index = block.partial_index(self.block_index, segment, start)
+            total = results[name]
+            if block.tiling.tiles_per_block > 1:
+                total += jnp.where(self.position == 0, 0, tile.load(block.outputs[name], index))
+            tile.store(block.outputs[name], index, total)

@@ -1,0 +1,160 @@
+"""Makes a kernel behave under differentiation, ``vmap`` and sharding.
+
+A bare kernel has no derivative, and XLA would gather its operands onto every device.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+
+from jaxops._fusion import Fusion, Values, evaluate
+from jaxops._types import Shape, axis_names, cast, explicit_spec, vary_over, varying_axes, with_rank
+from jaxops.pallas.views import as_matrices, with_packing_as_axis
+
+Arrays = dict[str, Array]
+Spec = tuple[Any, ...]
+
+
+def composable(fusion: Fusion, arrays: Values, *, interpret: bool) -> Arrays:
+    """``evaluate(fusion, arrays)``, in a kernel."""
+
+    @jax.custom_jvp
+    def call(arrays: Values) -> Arrays:
+        unpacked, operands = with_packing_as_axis(fusion, arrays)
+        shape = unpacked.shape(operands)
+        # From here on every array has the full rank, and sums stay wide until the very end.
+        operands = {name: a.reshape(with_rank(a.shape, len(shape))) for name, a in operands.items()}
+        outputs = {
+            name: jax.ShapeDtypeStruct(
+                with_rank(output.shape, len(shape)),
+                output.dtype if output.shape == shape else fusion.dtype(arrays),
+            )
+            for name, output in unpacked.outputs.items()
+        }
+        results = _batchable(replace(unpacked, outputs=outputs), operands, interpret)
+        return {n: cast(results[n].reshape(o.shape), o.dtype) for n, o in fusion.outputs.items()}
+
+    call.defjvp(functools.partial(jax.jvp, functools.partial(evaluate, fusion)))
+    return call(arrays)
+
+
+def _batchable(fusion: Fusion, arrays: Arrays, interpret: bool) -> Arrays:
+    @jax.custom_batching.custom_vmap
+    def call(arrays: Arrays) -> Arrays:
+        return _sharded(fusion, arrays, interpret)
+
+    @call.def_vmap
+    def batch(size: int, batched: list[dict[str, bool]], arrays: Arrays) -> tuple[Arrays, Any]:
+        arrays = {name: a if batched[0][name] else a[None] for name, a in arrays.items()}
+        outputs = {name: o.update(shape=(size, *o.shape)) for name, o in fusion.outputs.items()}
+        larger = replace(fusion, outputs=outputs)
+        results = _batchable(larger, arrays, interpret) if size else evaluate(larger, arrays)
+        return results, dict.fromkeys(outputs, True)
+
+    return call(arrays)
+
+
+def _sharded(fusion: Fusion, arrays: Arrays, interpret: bool) -> Arrays:
+    spec = _common_spec([explicit_spec(array) for array in arrays.values()])
+    if any(spec):
+        meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
+        return _explicit(fusion, arrays, next(m for m in meshes if not m.empty), spec, interpret)
+    if interpret or jax.sharding.get_abstract_mesh().manual_axes:
+        return _local(fusion, arrays, interpret)
+    return _automatic(fusion, arrays)
+
+
+def _local(fusion: Fusion, arrays: Arrays, interpret: bool) -> Arrays:
+    varying = varying_axes(arrays.values())
+    return {n: vary_over(r, varying) for n, r in as_matrices(fusion, arrays, interpret).items()}
+
+
+def _explicit(fusion: Fusion, arrays: Arrays, mesh: Any, spec: Spec, interpret: bool) -> Arrays:
+    in_specs, out_specs = _specs(arrays, spec), _specs(fusion.outputs, spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        mapped = jax.shard_map(
+            functools.partial(_on_shard, fusion, fusion.shape(arrays), spec, interpret),
+            in_specs=(in_specs,),
+            out_specs=out_specs,
+        )
+        return mapped(jax.reshard(arrays, in_specs))
+
+
+def _automatic(fusion: Fusion, arrays: Arrays) -> Arrays:
+    shape = fusion.shape(arrays)
+
+    @custom_partitioning
+    def call(*operands: Array) -> tuple[Array, ...]:
+        results = as_matrices(fusion, dict(zip(arrays, operands, strict=True)), False)
+        return tuple(results[name] for name in fusion.outputs)
+
+    def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
+        specs = [tuple(operand.sharding.spec) for operand in operands]
+        spec = _common_spec([s + (None,) * (len(shape) - len(s)) for s in specs])
+
+        def on_shard(*operands: Array) -> tuple[Array, ...]:
+            results = _on_shard(
+                fusion, shape, spec, False, dict(zip(arrays, operands, strict=True))
+            )
+            return tuple(results[name] for name in fusion.outputs)
+
+        def shardings(parts: Values) -> tuple[jax.NamedSharding, ...]:
+            return tuple(jax.NamedSharding(mesh, s) for s in _specs(parts, spec).values())
+
+        return mesh, on_shard, shardings(fusion.outputs), shardings(arrays)
+
+    def factors(parts: Values, prefix: str) -> tuple[Any, ...]:
+        return tuple(
+            tuple(
+                f"axis{axis}" if size > 1 else f"{prefix}{i}_{axis}"
+                for axis, size in enumerate(part.shape)
+            )
+            for i, part in enumerate(parts.values())
+        )
+
+    rule = SdyShardingRule(factors(arrays, "operand"), factors(fusion.outputs, "result"))
+    call.def_partition(partition, sharding_rule=rule)
+    return dict(zip(fusion.outputs, call(*arrays.values()), strict=True))
+
+
+def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, interpret: bool, arrays: Arrays) -> Arrays:
+    """One device's part of the work, with the sums over broadcast axes completed across devices."""
+    local = jnp.broadcast_shapes(*(array.shape for array in arrays.values()))
+    outputs = {
+        name: output.update(shape=tuple(map(min, output.shape, local)))
+        for name, output in fusion.outputs.items()
+    }
+    part = replace(fusion, outputs=outputs)
+    # A row that is split between devices needs collectives, which only XLA can run.
+    across = axis_names(spec[axis] for axis in fusion.axes)
+    results = evaluate(part, arrays, across) if across else _local(part, arrays, interpret)
+    for name, output in fusion.outputs.items():
+        if summed := axis_names(
+            s for s, a, b in zip(spec, output.shape, shape, strict=True) if a != b
+        ):
+            results[name] = lax.psum(results[name], summed)
+    return results
+
+
+def _common_spec(specs: list[Spec]) -> Spec:
+    """Per axis, the first sharding that an operand has and no earlier axis took."""
+    common: list[Any] = []
+    for entries in zip(*specs, strict=True):
+        taken = set(axis_names(common))
+        free = (entry for entry in entries if entry and taken.isdisjoint(axis_names([entry])))
+        common.append(next(free, None))
+    return tuple(common)
+
+
+def _specs(parts: Values, spec: Spec) -> dict[str, jax.P]:
+    return {
+        name: jax.P(
+            *(entry if size > 1 else None for entry, size in zip(spec, part.shape, strict=True))
+        )
+        for name, part in parts.items()
+    }
