@@ -1,0 +1,154 @@
+"""The one place that turns an op record into a ``jax.custom_vjp``."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxops._fusion import Values
+from jaxops._options import Preferences, check_choice, preferences
+from jaxops._types import cast, explicit_spec, is_float, vary_over, varying_axes
+from jaxops.pallas import Request, require_gpu
+from jaxops.vjp.checks import check_operand, check_real, is_number
+from jaxops.vjp.ledger import Ledger
+from jaxops.vjp.record import Call, Op, Residual
+
+Items = tuple[tuple[Any, ...], ...]
+
+
+def apply(
+    op: Op, operands: Values, residual: str | None, implementation: str | None, **settings: Any
+) -> Any:
+    """Call ``op``. ``operands`` are arrays, numbers or None; ``settings`` are hashable."""
+    traced = False
+    for name, value in operands.items():
+        if isinstance(value, jax.core.Tracer):
+            traced = True
+        elif not isinstance(value, np.ndarray):
+            check_operand(op.name, name, value)
+    if residual is not None:
+        check_choice(op.name, "residual", residual, (*op.residuals, None))
+    if implementation is not None:
+        check_choice(op.name, "implementation", implementation, (*op.implementations, None))
+
+    # The scope is read here because the forward rule may be traced after it has closed.
+    choices = (op, residual, implementation, preferences(), tuple(settings.items()))
+    if not traced:
+        # Numbers stay arguments, so that an eager call with a new one does not compile again.
+        return _compiled(*choices, ())(operands)
+    # The repr tells apart what == does not: 1 from 1.0, and 0.0 from -0.0.
+    numbers = tuple((name, v, repr(v)) for name, v in operands.items() if is_number(v))
+    arrays = {name: value for name, value in operands.items() if not is_number(value)}
+    return _compiled(*choices, numbers)(arrays)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(
+    op: Op,
+    residual: str | None,
+    implementation: str | None,
+    scope: Preferences,
+    settings: Items,
+    numbers: Items,
+) -> Callable[[Values], Any]:
+    """A jitted function of the array operands, so that a model's repeated layers trace once."""
+    default = next(iter(op.residuals.values()))
+    chosen = op.residuals.get(residual or scope.residual or "", default)
+    required = implementation is not None
+    if not required and scope.implementation in op.implementations:
+        implementation = scope.implementation
+    request = Request(op.name, implementation, required)
+    constants = {name: value for name, value, _ in numbers}
+
+    def call(operands: Values) -> Any:
+        arrays = {name: value for name, value in operands.items() if value is not None}
+        static = dict(settings) | {name: None for name in operands if name not in arrays}
+        for name, array in arrays.items():
+            check_real(op.name, name, array)
+        with _standard_promotion():
+            op.check({**static, **constants, **arrays})
+            if implementation == "autodiff":
+                return op.forward({**static, **constants, **arrays})
+            out = _custom_vjp(op, chosen, request, static, constants, arrays)
+        return require_gpu(out, request)
+
+    call.__name__ = call.__qualname__ = op.name
+    return jax.jit(call)
+
+
+def _custom_vjp(
+    op: Op,
+    residual: Residual,
+    request: Request,
+    settings: Values,
+    constants: Values,
+    arrays: Values,
+) -> Any:
+    # Under shard_map, the transpose of this cast sums a replicated parameter's gradient.
+    varying = varying_axes(arrays.values())
+    arrays = {n: vary_over(a, varying) if is_float(a) else a for n, a in arrays.items()}
+    types = {name: jax.typeof(array) for name, array in arrays.items()}
+    floats = tuple(name for name, array in arrays.items() if is_float(array))
+    ledger = Ledger(len(arrays), len(floats))
+
+    @jax.custom_vjp
+    def function(arrays: Values) -> Any:
+        return op.forward({**settings, **constants, **arrays})
+
+    @_standard_promotion()
+    def forward(primals: Values) -> tuple[Any, Any]:
+        # A lone float operand always counts as wanted, so its residuals have one structure.
+        wanted = tuple(name for name in floats if primals[name].perturbed or len(floats) == 1)
+        call = Call(request, settings, constants, types, wanted)
+        arrays = {name: primal.value for name, primal in primals.items()}
+        out, kept, made = residual.save(call, {**settings, **constants, **arrays})
+        if made:
+            # Without this XLA makes the small arrays late, and keeps their large source alive.
+            unfenced, (out, made) = out, lax.optimization_barrier((out, made))
+            # A saved output must stay the very array that the next op receives.
+            pairs = zip(jax.tree.leaves(unfenced), jax.tree.leaves(out), strict=True)
+            fenced = {id(before): after for before, after in pairs}
+            kept = {name: fenced.get(id(array), array) for name, array in kept.items()}
+        return out, ledger.write((call, kept, made))
+
+    @_standard_promotion()
+    def backward(saved: Any, g: Any) -> tuple[Values]:
+        call, kept, made = ledger.read(saved)
+        g = jax.tree.map(lambda part: None if isinstance(part, SymbolicZero) else part, g)
+        if not call.wanted or not jax.tree.leaves(g):
+            return (dict.fromkeys(types),)
+        g = require_gpu(g, request)
+        # Without this XLA unpacks or recomputes early, and holds the result through the forward.
+        if residual.recomputes:
+            kept, made, g = lax.optimization_barrier((kept, made, g))
+        elif made:
+            made, g = lax.optimization_barrier((made, g))
+        gradients = residual.backward(call, {**kept, **made}, g)
+        conformed = {name: _conform(gradients[name], types[name]) for name in call.wanted}
+        return (dict.fromkeys(types) | conformed,)
+
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return function(arrays)
+
+
+def _conform(gradient: Array, primal: Any) -> Array:
+    """Give a gradient its primal's dtype and sharding; JAX lets a wrong dtype pass silently."""
+    gradient = cast(gradient, primal.dtype)
+    if explicit_spec(gradient) == explicit_spec(primal):
+        return gradient
+    mesh = (
+        jax.typeof(gradient).sharding.mesh if primal.sharding.mesh.empty else primal.sharding.mesh
+    )
+    return jax.reshard(gradient, jax.NamedSharding(mesh, primal.sharding.spec))
+
+
+@contextmanager
+def _standard_promotion() -> Iterator[None]:
+    """The formulas rely on broadcasting, whatever the user's program forbids itself."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
