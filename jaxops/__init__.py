@@ -1,0 +1,60 @@
+"""Drop-in JAX ops that keep less for the backward pass and run it faster."""
+
+from jaxops._options import options
+from jaxops.vjp.arithmetic import add, divide, multiply, negative, subtract
+from jaxops.vjp.conv import conv
+from jaxops.vjp.from_input import cos, gelu, hard_silu, log, mish, power, silu, sin, square
+from jaxops.vjp.from_output import celu, elu, exp, log_sigmoid, selu, sigmoid, softplus, sqrt, tanh
+from jaxops.vjp.masking import dropout, masked_fill, nans_to, value_mask
+from jaxops.vjp.piecewise import abs, clip, hard_sigmoid, hard_tanh, leaky_relu, relu, relu6
+from jaxops.vjp.pool import max_pool
+from jaxops.vjp.quantize import lsq_quantize
+from jaxops.vjp.softmax import log_softmax, softmax
+
+swish = silu
+hard_swish = hard_silu
+
+__all__ = [
+    "abs",
+    "add",
+    "celu",
+    "clip",
+    "conv",
+    "cos",
+    "divide",
+    "dropout",
+    "elu",
+    "exp",
+    "gelu",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_swish",
+    "hard_tanh",
+    "leaky_relu",
+    "log",
+    "log_sigmoid",
+    "log_softmax",
+    "lsq_quantize",
+    "masked_fill",
+    "max_pool",
+    "mish",
+    "multiply",
+    "nans_to",
+    "negative",
+    "options",
+    "power",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "sin",
+    "softmax",
+    "softplus",
+    "sqrt",
+    "square",
+    "subtract",
+    "swish",
+    "tanh",
+    "value_mask",
+]

@@ -1,0 +1,241 @@
+"""Convolution with a bias, in one to three spatial axes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._fusion import Values
+from jaxops._types import (
+    axis_names,
+    cast,
+    compute_dtype,
+    explicit_spec,
+    sum_to_shape,
+    widen,
+    with_auto_sharding,
+)
+from jaxops.vjp.checks import as_int, check_operand, reject
+from jaxops.vjp.core import apply
+from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, register
+from jaxops.vjp.windows import Ints, Padding, is_channels_last, slides
+
+
+def _dimensions(rank: int, channels_last: bool) -> tuple[str, str, str]:
+    space = "DHW"[-rank:]
+    if channels_last:
+        return f"N{space}C", f"{space}IO", f"N{space}C"
+    return f"NC{space}", f"OI{space}", f"NC{space}"
+
+
+def _convolve(settings: Values, x: Array, kernel: Array) -> Array:
+    geometry = settings["geometry"]
+    batch, image = x.shape[: 1 - kernel.ndim], x.shape[1 - kernel.ndim :]
+    out = lax.conv_general_dilated(
+        x.reshape(math.prod(batch), *image),
+        kernel,
+        window_strides=[slide.stride for slide in geometry],
+        padding=[(slide.before, slide.after) for slide in geometry],
+        rhs_dilation=[slide.dilation for slide in geometry],
+        dimension_numbers=_dimensions(len(geometry), settings["channels_last"]),
+        feature_group_count=settings["groups"],
+    )
+    return out.reshape(*batch, *out.shape[1:])
+
+
+def _accumulating(function: Callable[..., Array], dtype: Any, *arrays: Array) -> Array:
+    """Call ``function`` on ``arrays`` in ``dtype``, with float32 sums; the result is widened.
+
+    Accelerators accumulate 16-bit convolutions in float32 on their own, and XLA's CPU backend
+    does not promise to.
+    """
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype == compute_dtype(dtype):
+        return function(*(cast(array, dtype) for array in arrays))
+    return lax.platform_dependent(
+        *(cast(array, dtype) for array in arrays),
+        cpu=lambda *arrays: function(*map(widen, arrays)),
+        default=lambda *arrays: widen(function(*arrays)),
+    )
+
+
+def _bias_shape(settings: Values, features: int) -> tuple[int, ...]:
+    return (features,) + (1,) * (0 if settings["channels_last"] else len(settings["geometry"]))
+
+
+def _out_spec(x: Array, kernel: Array, channels_last: bool) -> jax.P:
+    """Batch axes are sharded as in ``x``, and features as in ``kernel``."""
+    batch, space = explicit_spec(x)[: 1 - kernel.ndim], (None,) * (kernel.ndim - 2)
+    features = explicit_spec(kernel)[-1 if channels_last else 0]
+    if set(axis_names([features])) & set(axis_names(batch)):
+        features = None
+    return jax.P(*batch, *space, features) if channels_last else jax.P(*batch, features, *space)
+
+
+def _forward(values: Values) -> Array:
+    def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
+        dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
+        out = _accumulating(functools.partial(_convolve, values), dtype, x, kernel)
+        return cast(
+            out if bias is None else out + bias.reshape(_bias_shape(values, len(bias))), dtype
+        )
+
+    x, kernel = values["x"], values["kernel"]
+    spec = _out_spec(x, kernel, values["channels_last"])
+    return with_auto_sharding(convolve, x, kernel, values["bias"], out_specs=spec)
+
+
+_PARTNER = {"x": "kernel", "kernel": "x"}
+
+
+def _save(call: Call, values: Values) -> Saved:
+    partners = [_PARTNER[name] for name in call.wanted if name in _PARTNER]
+    return Saved(_forward(values), {name: values[name] for name in partners}, {})
+
+
+def _transposed(call: Call, name: str, g: Array, partner: Array) -> Array:
+    """The gradient of ``x`` or ``kernel``: the convolution is linear in each."""
+
+    def convolve(operand: Array) -> Array:
+        return _convolve(call.settings, **{name: operand, _PARTNER[name]: partner})
+
+    operand = jnp.zeros_like(g, shape=call.types[name].shape)
+    return (
+        operand
+        if g.size == 0 or operand.size == 0
+        else jax.linear_transpose(convolve, operand)(g)[0]
+    )
+
+
+def _backward(call: Call, saved: Values, g: Array) -> Values:
+    def gradient(name: str, saved: Values, g: Array) -> Array:
+        if name == "bias":
+            shape = call.types[name].shape
+            return sum_to_shape(widen(g), _bias_shape(call.settings, shape[0])).reshape(shape)
+        return _accumulating(
+            functools.partial(_transposed, call, name), g.dtype, g, saved[_PARTNER[name]]
+        )
+
+    return with_auto_sharding(
+        lambda saved, g: {name: gradient(name, saved, g) for name in call.wanted},
+        saved,
+        g,
+        out_specs=call.specs(),
+    )
+
+
+def _check(values: Values) -> None:
+    x, kernel, bias, groups = (values[name] for name in ("x", "kernel", "bias", "groups"))
+    if values["channels_last"]:
+        channels, (per_group, features) = x.shape[-1], kernel.shape[-2:]
+    else:
+        channels, (features, per_group) = x.shape[1 - kernel.ndim], kernel.shape[:2]
+    if channels % groups or features % groups:
+        reject(
+            "conv", "groups", f"a divisor of {channels} channels and {features} features", groups
+        )
+    if per_group * groups != channels:
+        accepted = (
+            f"shaped for {channels // groups} input channels per group, as x has shape {x.shape}"
+        )
+        reject("conv", "kernel", accepted, f"shape {kernel.shape}, which is for {per_group}")
+    if bias is not None and jnp.shape(bias) not in ((features,), (features, 1)):
+        reject(
+            "conv", "bias", f"of shape ({features},) or ({features}, 1)", f"shape {jnp.shape(bias)}"
+        )
+
+
+def _stock(
+    x: Array,
+    kernel: Array,
+    bias: Array | None = None,
+    *,
+    strides: int = 1,
+    padding: str = "VALID",
+    groups: int = 1,
+) -> Array:
+    rank = kernel.ndim - 2
+    dimensions = _dimensions(rank, channels_last=True)
+    out = lax.conv_general_dilated(
+        x, kernel, [strides] * rank, padding, None, None, dimensions, groups
+    )
+    return out if bias is None else out + bias
+
+
+_CONV = register(
+    Op(
+        "conv",
+        _forward,
+        {"input": Residual(_save, _backward)},
+        _check,
+        _stock,
+        samples=[
+            {
+                "x": Draw(("batch", 5, 4, "features"), -1, 1),
+                "kernel": Draw((3, 2, "features", 4), -0.5, 0.5),
+                "bias": Draw((4,)),
+                "strides": 2,
+                "padding": "SAME",
+            },
+            {"x": Draw(("batch", 6, 4)), "kernel": Draw((3, 1, 4), -1, 1), "groups": 4},
+        ],
+        has_kernel=False,
+    )
+)
+
+
+def conv(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    strides: Ints | None = 1,
+    padding: Padding = "VALID",
+    dilation: Ints | None = 1,
+    groups: int = 1,
+    layout: str = "channels_last",
+    residual: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """Cross-correlate ``x`` with ``kernel`` over one to three spatial axes, and add ``bias``.
+
+    Residual: ``"input"``; ``x`` and ``kernel`` are each saved only for the other's gradient.
+
+    Args:
+        x: ``(..., H, W, C)``, or ``(..., C, H, W)`` for ``layout="channels_first"``, with any
+            number of batch axes.
+        kernel: ``(KH, KW, C // groups, F)``, or ``(F, C // groups, KH, KW)`` for channels first.
+        bias: ``(F,)`` or ``(F, 1)``.
+        strides, dilation: an int, or one per spatial axis. The dilation is the kernel's.
+        padding: ``"VALID"``, ``"SAME"``, ``"SAME_LOWER"``, an int, or per axis an int or a pair.
+
+    >>> jaxops.conv(jnp.ones((8, 28, 28, 3)), jnp.ones((3, 3, 3, 16)), strides=2, padding=1).shape
+    (8, 14, 14, 16)
+    """
+    check_operand("conv", "x", x)
+    check_operand("conv", "kernel", kernel)
+    channels_last, shape = is_channels_last("conv", layout), np.shape(kernel)
+    window = shape[:-2] if channels_last else shape[2:]
+    if not 1 <= len(window) <= 3 or 0 in window:
+        reject(
+            "conv",
+            "kernel",
+            "an array with 1 to 3 non-empty spatial axes and 2 for channels",
+            f"shape {shape}",
+        )
+    return apply(
+        _CONV,
+        {"x": x, "kernel": kernel, "bias": bias},
+        residual,
+        implementation,
+        geometry=slides(
+            "conv", "x", np.shape(x), window, strides, padding, dilation, channels_last
+        ),
+        groups=as_int("conv", "groups", groups, minimum=1),
+        channels_last=channels_last,
+    )

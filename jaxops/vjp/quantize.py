@@ -1,0 +1,176 @@
+"""Learned step size quantisation (LSQ), after Esser et al., with a learned zero point."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._options import check_choice
+from jaxops.vjp.checks import (
+    check_known,
+    check_operand,
+    is_number,
+)
+from jaxops.vjp.core import apply
+from jaxops.vjp.pointwise import Pointwise, Rule, blocked, passed
+from jaxops.vjp.record import Draw
+
+_ROUNDING = {
+    "half_away": lax.RoundingMethod.AWAY_FROM_ZERO,
+    "half_even": lax.RoundingMethod.TO_NEAREST_EVEN,
+}
+
+
+class _Grid(NamedTuple):
+    position: Array  # of x on the integer grid, clipped to it
+    code: Array
+    below: Array
+    above: Array
+    inside: Array
+
+
+def _locate(
+    x: Array, scale: Array, zero_point: Array, qmin: Array, qmax: Array, rounding: str
+) -> _Grid:
+    # XLA would divide by a broadcast scale as x * (1 / scale), which moves near-ties.
+    position = x / jnp.where(x == x, scale, x) + zero_point
+    below, above = position < qmin, position > qmax
+    inside = (position >= qmin) & (position <= qmax)
+    position = jnp.where(below, qmin, jnp.where(above, qmax, position))
+    return _Grid(position, lax.round(position, _ROUNDING[rounding]), below, above, inside)
+
+
+def _with_slope_of(surrogate: Array, value: Array) -> Array:
+    finite = jnp.where(jnp.isfinite(surrogate), surrogate, 0)
+    return lax.stop_gradient(value) + (finite - lax.stop_gradient(finite))
+
+
+def _quantize(
+    x: Array,
+    scale: Array,
+    zero_point: Array,
+    qmin: Array,
+    qmax: Array,
+    grad_scale: Array,
+    branch: _Grid,
+) -> Array:
+    scale = _with_slope_of(scale * lax.stop_gradient(grad_scale), scale)
+    zero_point = _with_slope_of(zero_point * lax.stop_gradient(grad_scale), zero_point)
+    unrounded = jnp.where(
+        branch.inside,
+        passed(x, branch.inside) / scale + zero_point,
+        jnp.where(branch.below, qmin, qmax),
+    )
+    return (_with_slope_of(unrounded, branch.code) - zero_point) * scale
+
+
+def _scale_gradient(g: Array, branch: _Grid, zero_point: Array, grad_scale: Array) -> Array:
+    return grad_scale * g * (branch.code - jnp.where(branch.inside, branch.position, zero_point))
+
+
+def _stock(
+    x: Array,
+    scale: Array,
+    zero_point: ArrayLike = 0.0,
+    *,
+    qmin: int,
+    qmax: int,
+    grad_scale: float = 1.0,
+) -> Array:
+    """LSQ as it is usually written with ``stop_gradient``."""
+
+    def slowed(parameter: Any) -> Array:
+        return parameter * grad_scale + lax.stop_gradient(parameter - parameter * grad_scale)
+
+    scale, zero_point = slowed(scale), slowed(zero_point)
+    position = jnp.clip(x / scale + zero_point, qmin, qmax)
+    return (position + lax.stop_gradient(lax.round(position) - position) - zero_point) * scale
+
+
+_LSQ_QUANTIZE = Pointwise(
+    "lsq_quantize",
+    operands=("x", "scale", "zero_point", "qmin", "qmax", "grad_scale"),
+    value=_quantize,
+    branch=_locate,
+    rules={
+        "input": Rule(
+            {
+                "x": lambda g, branch: passed(g, branch.inside),
+                "scale": _scale_gradient,
+                "zero_point": lambda g, branch, scale, grad_scale: blocked(
+                    -grad_scale * scale * g, branch.inside
+                ),
+                "qmin": lambda g, branch, scale: passed(g * scale, branch.below),
+                "qmax": lambda g, branch, scale: passed(g * scale, branch.above),
+                "grad_scale": lambda g: jnp.zeros_like(g),  # the value does not depend on it
+            }
+        )
+    },
+    promotes=False,
+).declare(
+    stock=_stock,
+    samples=[
+        {"x": Draw(), "scale": Draw((), 0.3, 0.4), "qmin": -8, "qmax": 7},
+        {
+            "x": Draw(),
+            "scale": Draw(("features",), 0.2, 0.6),
+            "zero_point": Draw(("features",), 5, 9),
+            "qmin": 0,
+            "qmax": 15,
+            "grad_scale": 0.25,
+        },
+    ],
+    straight_through=True,
+)
+
+
+def lsq_quantize(
+    x: ArrayLike,
+    scale: ArrayLike,
+    zero_point: ArrayLike = 0.0,
+    *,
+    qmin: ArrayLike,
+    qmax: ArrayLike,
+    grad_scale: ArrayLike = 1.0,
+    rounding: str = "half_away",
+    residual: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """Fake-quantise ``x`` to a grid whose step and offset can be learned.
+
+    With ``v = x / scale + zero_point`` and ``q = round(clip(v, qmin, qmax))``, the result is
+    ``(q - zero_point) * scale``, in the dtype of ``x``. The rounding is straight-through:
+
+    ==========  =====================  ==================
+    slope in    ``qmin <= v <= qmax``  outside
+    ==========  =====================  ==================
+    x           1                      0
+    scale       ``q - v``              ``q - zero_point``
+    zero_point  0                      ``-scale``
+    ==========  =====================  ==================
+
+    Residual: ``"input"``.
+
+    Args:
+        scale, zero_point: broadcast against ``x``: per tensor, per channel or per group.
+        grad_scale: multiplies the gradients of ``scale`` and ``zero_point``.
+        rounding: ``"half_away"`` from zero, or ``"half_even"`` as ONNX runtimes round.
+
+    >>> print(jaxops.lsq_quantize(jnp.array([0.3, 0.8, 9.0]), 0.5, qmin=-8, qmax=7))
+    [0.5 1.  3.5]
+    """
+    name = _LSQ_QUANTIZE.name
+    check_choice(name, "rounding", rounding, tuple(_ROUNDING))
+    if is_number(scale):
+        check_known(name, "scale", scale, "positive", lambda scale: scale > 0)
+    check_operand(name, "qmax", qmax)
+    if not isinstance(qmax, jax.core.Tracer):
+        check_known(
+            name, "qmin", qmin, f"at most qmax={qmax}", lambda qmin: qmin <= np.asarray(qmax)
+        )
+    operands = {"x": x, "scale": scale, "zero_point": zero_point}
+    operands |= {"qmin": qmin, "qmax": qmax, "grad_scale": grad_scale}
+    return apply(_LSQ_QUANTIZE, operands, residual, implementation, rounding=rounding)

@@ -1,0 +1,198 @@
+"""Softmax and log-softmax."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._fusion import Backend, Fusion, Values, evaluate
+from jaxops._types import cast, float_dtype
+from jaxops.vjp.checks import (
+    as_array,
+    as_axes,
+    check_broadcasts_to,
+    reject,
+)
+from jaxops.vjp.core import apply
+from jaxops.vjp.pointwise import blocked
+from jaxops.vjp.record import (
+    Call,
+    Draw,
+    Formula,
+    Op,
+    Residual,
+    Saved,
+    call_by_name,
+    reads,
+    register,
+)
+
+
+def shift(x: Array, peak: Array) -> Array:
+    """``x - peak``, taking the limit in a row that holds +inf or nothing but -inf."""
+    return jnp.where(x == jnp.inf, 0, x - jnp.where(peak == -jnp.inf, 0, peak))
+
+
+def nonzero(total: Array) -> Array:
+    """A row's sum of weights as a divisor: a wholly masked row stays zero."""
+    return jnp.where(total == 0, 1, total)
+
+
+def _masked(x: Array, where: Array | None, fill: float) -> Array:
+    return x if where is None else jnp.where(where, x, fill)
+
+
+def _shifted(backend: Backend, x: Array, where: Array | None) -> Array:
+    x = _masked(x, where, -jnp.inf)
+    return shift(x, backend.max(x))
+
+
+def _softmax(backend: Backend, x: Array, where: Array | None) -> Array:
+    weights = jnp.exp(_shifted(backend, x, where))
+    (total,) = backend.sum(weights)
+    return _masked(weights * (1 / nonzero(total)), where, 0)
+
+
+def _log_softmax(backend: Backend, x: Array, where: Array | None) -> Array:
+    # The maximum and the logarithm stay apart: added, the maximum can swallow the other.
+    shifted = _shifted(backend, x, where)
+    (total,) = backend.sum(jnp.exp(shifted))
+    return _masked(
+        jnp.where(total == 0, -jnp.inf, shifted - jnp.log(nonzero(total))), where, -jnp.inf
+    )
+
+
+# Both gradients take weights proportional to the probabilities and normalise them again. That
+# removes most of the error of a saved 16-bit output, and lets the input share the formula.
+def _softmax_gradient(backend: Backend, g: Array, out: Array) -> Array:
+    dead = out == 0
+    g = blocked(g, dead)
+    total, weighted = backend.sum(out, g * out)
+    inverse = 1 / nonzero(total)
+    return blocked(out * inverse * (g - weighted * inverse), dead)
+
+
+def _log_softmax_gradient(backend: Backend, g: Array, out: Array, where: Array | None) -> Array:
+    g, weights = _masked(g, where, 0), jnp.exp(out)
+    total, g_total = backend.sum(weights, g)
+    return _masked(blocked(g - weights * (g_total / nonzero(total)), total == 0), where, 0)
+
+
+def _declare(name: str, value: Formula, from_output: Formula, from_input: Formula) -> Op:
+    def arrays(values: Values) -> dict[str, Array]:
+        return {key: values[key] for key in ("x", "where") if values[key] is not None}
+
+    def output(values: Values) -> dict[str, jax.ShapeDtypeStruct]:
+        return {"out": jax.ShapeDtypeStruct(values["x"].shape, float_dtype(values["x"].dtype))}
+
+    def forward(values: Values) -> Array:
+        def formula(backend: Backend, known: Values) -> Values:
+            return {"out": value(backend, known["x"], known.get("where"))}
+
+        x = cast(values["x"], float_dtype(values["x"].dtype))
+        fusion = Fusion(formula, output(values), values["axes"])
+        return evaluate(fusion, arrays(values) | {"x": x})["out"]
+
+    def residual(gradient: Formula) -> Residual:
+        def save(call: Call, values: Values) -> Saved:
+            out = forward(values)
+            available = arrays(values) | {"out": out}
+            return Saved(out, {k: v for k, v in available.items() if k in reads(gradient)}, {})
+
+        def backward(call: Call, saved: Values, g: Array) -> Values:
+            return call.fuse(
+                lambda known: {"x": call_by_name(gradient, known)},
+                {**saved, "g": g},
+                axes=call.settings["axes"],
+            )
+
+        return Residual(save, backward, recomputes="x" in reads(gradient))
+
+    def check(values: Values) -> None:
+        if (where := values["where"]) is not None:
+            if where.dtype != jnp.bool_:
+                reject(name, "where", "boolean", f"dtype {where.dtype}", TypeError)
+            check_broadcasts_to(name, "where", where, values["x"].shape)
+
+    residuals = {"output": residual(from_output), "input": residual(from_input)}
+    samples: list[Values] = [
+        {"x": Draw()},
+        {
+            "x": Draw(("batch", "features", 3)),
+            "axis": 1,
+            "where": Draw(("features", 3), kind="bool"),
+        },
+    ]
+    return register(Op(name, forward, residuals, check, getattr(jax.nn, name), samples))
+
+
+def _apply(
+    op: Op, x: ArrayLike, axis: Any, where: Any, residual: str | None, implementation: str | None
+) -> Array:
+    axes = as_axes(op.name, axis, x)
+    operands = {
+        "x": as_array(op.name, "x", x),
+        "where": None if where is None else as_array(op.name, "where", where),
+    }
+    return apply(op, operands, residual, implementation, axes=axes)
+
+
+_SOFTMAX = _declare(
+    "softmax",
+    _softmax,
+    _softmax_gradient,
+    lambda backend, g, x, where: _softmax_gradient(
+        backend, g, _masked(jnp.exp(_shifted(backend, x, where)), where, 0)
+    ),
+)
+
+
+def softmax(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    residual: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """``y = exp(x) / sum(exp(x))`` over ``axis``, with gradient ``y * (g - sum(g * y))``.
+
+    Elements where ``where`` is false are left out and give 0. A row with nothing left, or nothing
+    but -inf, gives zeros and a zero gradient. Residuals: ``"output"``, ``"input"``.
+
+    >>> print(jaxops.softmax(jnp.zeros(3), where=jnp.array([True, True, False])))
+    [0.5 0.5 0. ]
+    """
+    return _apply(_SOFTMAX, x, axis, where, residual, implementation)
+
+
+_LOG_SOFTMAX = _declare(
+    "log_softmax",
+    _log_softmax,
+    _log_softmax_gradient,
+    lambda backend, g, x, where: _log_softmax_gradient(
+        backend, g, _shifted(backend, x, where), where
+    ),
+)
+
+
+def log_softmax(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    residual: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """``y = x - log(sum(exp(x)))`` over ``axis``, with gradient ``g - exp(y) * sum(g)``.
+
+    Elements where ``where`` is false are left out and give -inf. A row with nothing left, or
+    nothing but -inf, gives -inf and a zero gradient. Residuals: ``"output"``, ``"input"``.
+
+    >>> print(jaxops.log_softmax(jnp.array([0.0, -jnp.inf])))
+    [  0. -inf]
+    """
+    return _apply(_LOG_SOFTMAX, x, axis, where, residual, implementation)
