@@ -1,0 +1,68 @@
+"""``python -m jaxops check``: test every op on the present device."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.pallas import available_kernel
+from jaxops.testing._catalogue import RAGGED, subject_for
+from jaxops.testing._numerics import compare, finite_differences
+from jaxops.vjp.record import OPS, Op
+
+
+def _failures(op: Op, residual: str, implementation: str) -> Iterator[str]:
+    for sample in range(len(op.samples)):
+        try:
+            subject = subject_for(op, sample, residual, implementation, RAGGED)
+            compare(subject, jnp.float32)
+            if implementation != "autodiff":
+                compare(subject, jnp.bfloat16)
+            if implementation == "xla" and not subject.straight_through:
+                finite_differences(subject_for(op, sample, residual, implementation))
+        except Exception as error:
+            yield f"{op.name}, {residual}, {implementation}: {type(error).__name__}: {error}"
+
+
+def check(names: Sequence[str]) -> int:
+    kernel = available_kernel()
+    columns = ["xla", *([kernel] if kernel else []), "autodiff"]
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    if kernel is None:
+        print("The kernels are not checked: they need the extra jaxops[pallas].")
+    print(f"{'op':22}{'residual':10}" + "".join(f"{column:11}" for column in columns).rstrip())
+
+    failures: list[str] = []
+    # A GPU would otherwise multiply float32 matrices with 10-bit mantissas.
+    with jax.default_matmul_precision("highest"):
+        for op in (OPS[name] for name in names):
+            for position, residual in enumerate(op.residuals):
+                row = f"{op.name:22}{residual:10}"
+                for column in columns:
+                    if column not in op.implementations or (column == "autodiff" and position):
+                        row += f"{'-':11}"
+                        continue
+                    found = list(_failures(op, residual, column))
+                    row += f"{'FAILED' if found else 'ok':11}"
+                    failures += found
+                print(row.rstrip(), flush=True)
+    print("", *failures, f"{len(failures)} failed" if failures else "All ok.", sep="\n")
+    return 1 if failures else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jaxops")
+    command = parser.add_subparsers(dest="command", required=True).add_parser(
+        "check", help="compare each op with stock JAX and with finite differences on this device"
+    )
+    command.add_argument("ops", nargs="*", metavar="op", help="the ops to check (default: all)")
+    names = parser.parse_args(argv).ops or sorted(OPS)
+    if unknown := [name for name in names if name not in OPS]:
+        command.error(f"unknown op {unknown[0]!r}; choose from {', '.join(sorted(OPS))}")
+    return check(names)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
