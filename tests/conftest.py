@@ -1,0 +1,61 @@
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+from jaxops._compiler import allow_missing_gpu, has_gpu_compiler
+from jaxops.pallas import available_kernel
+
+allow_missing_gpu()
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def gpu_compiler():
+    if has_gpu_compiler():
+        return
+    reason = "needs the extra gpu-compiler, which exists only for Linux"
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and available_kernel() != "pallas":
+        pytest.skip("needs a GPU of compute capability 9.0 or more")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_executables():
+    # Thousands of live executables exhaust the process's memory mappings.
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def quick_compile():
+    """For tests of what is traced rather than of what the compiler makes of it."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every cell of the generated matrices")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]

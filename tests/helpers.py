@@ -1,0 +1,38 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxops.vjp.record import OPS
+
+INF, NAN = np.inf, np.nan
+
+
+def pull_back(function, *args, cotangent=1.0):
+    """The value, then the gradient of each argument, for a broadcast cotangent."""
+
+    @jax.jit
+    def run(args, cotangent):
+        out, pullback = jax.vjp(function, *args)
+        return out, *pullback(jnp.broadcast_to(cotangent.astype(out.dtype), out.shape))
+
+    return run(args, np.asarray(cotangent, np.float64))
+
+
+def assert_near(got, expected, rtol=1e-5, atol=0.0):
+    got = np.asarray(got, np.float64)
+    np.testing.assert_allclose(got, np.broadcast_to(expected, got.shape), rtol, atol)
+
+
+def ways(name):
+    """The keyword arguments for each exact way to differentiate an op."""
+    exact = [key for key, residual in OPS[name].residuals.items() if residual.exact]
+    return [{"residual": residual} for residual in exact] + [{"implementation": "autodiff"}]
+
+
+def every_way(name):
+    return pytest.mark.parametrize("way", ways(name), ids=lambda way: next(iter(way.values())))
+
+
+def matrix_cell(*values, id, quick):
+    return pytest.param(*values, id=id, marks=[] if quick else [pytest.mark.full])

@@ -1,0 +1,54 @@
+"""Each op's kernel passes two gates: the interpreter, and a compile for an H100."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxops import _compat
+from jaxops._compiler import lower_for
+from jaxops.testing._catalogue import RAGGED, subject_for, variants
+from jaxops.testing._numerics import compare
+from jaxops.testing._subject import as_dtype
+from tests.helpers import matrix_cell
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+# The dtypes take turns.
+each_kernel = pytest.mark.parametrize(
+    ("variant", "dtype"),
+    [
+        matrix_cell(
+            v, dtype, id=f"{v[0].name}-{v[1]}-{v[2]}-{dtype.dtype}", quick=dtype is DTYPES[turn % 3]
+        )
+        for turn, v in enumerate(v for v in variants() if v[0].has_kernel)
+        for dtype in DTYPES
+    ],
+)
+
+
+@each_kernel
+def test_interprets_without_races(variant, dtype):
+    subject = subject_for(*variant, "interpret", RAGGED)
+    compare(subject, dtype)
+    assert not _compat.interpreter_found_races()
+
+
+@each_kernel
+def test_compiles_for_an_h100(variant, dtype, gpu_compiler):
+    subject = subject_for(*variant, "pallas", RAGGED)
+    args = as_dtype(subject.args, dtype)
+    floats = [args[position] for position in subject.floats]
+
+    def backward(args, g):
+        floats = [args[position] for position in subject.floats]
+        return jax.vjp(subject.of_floats(subject.function, args), *floats)[1](g)
+
+    g = jax.eval_shape(subject.of_floats(subject.function, args), *floats)
+    assert "mosaic_gpu" in lower_for("h100", backward, args, g).compile().as_text()
+
+
+@pytest.mark.gpu
+@each_kernel
+def test_runs_on_a_gpu(variant, dtype):
+    compare(subject_for(*variant, "pallas", RAGGED), dtype)

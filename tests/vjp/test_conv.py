@@ -1,0 +1,83 @@
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+
+import jaxops
+from tests.helpers import assert_near, pull_back
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+
+@given(st.data())
+def test_any_geometry_against_lax(data):
+    def ints(low, high, count):
+        return data.draw(st.lists(st.integers(low, high), min_size=count, max_size=count))
+
+    rank, groups = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 3))
+    batch = data.draw(st.lists(st.integers(1, 2), max_size=2))
+    size, window, strides, dilation = (ints(*r, rank) for r in ((5, 8), (1, 3), (1, 3), (1, 2)))
+    per_group, features = ints(1, 2, 2)
+    pairs = list(zip(ints(0, 3, rank), ints(0, 3, rank), strict=True))
+    padding, explicit = data.draw(
+        st.sampled_from(
+            [(name, name.upper()) for name in ("VALID", "same", "Same_Lower")]
+            + [(2, [(2, 2)] * rank), (pairs, pairs), ([1, *pairs[1:]], [(1, 1), *pairs[1:]])]
+        )
+    )
+    first, column_bias = data.draw(st.booleans()), data.draw(st.booleans())
+
+    def ours(x, kernel, bias):
+        if first:
+            x, kernel = jnp.moveaxis(x, -1, len(batch)), jnp.moveaxis(kernel, (-1, -2), (0, 1))
+        out = jaxops.conv(
+            x,
+            kernel,
+            bias[:, None] if column_bias else bias,
+            strides=strides,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            layout="channels_first" if first else "channels_last",
+        )
+        return jnp.moveaxis(out, len(batch), -1) if first else out
+
+    def stock(x, kernel, bias):
+        names = tuple(name.format("XYZ"[:rank]) for name in ("N{}C", "{}IO", "N{}C"))
+        x = x.reshape(math.prod(batch), *x.shape[len(batch) :])
+        out = lax.conv_general_dilated(x, kernel, strides, explicit, None, dilation, names, groups)
+        return out.reshape(*batch, *out.shape[1:]) + bias
+
+    random = np.random.default_rng(0)
+    shapes = (*batch, *size, per_group * groups), (*window, per_group, features * groups)
+    args = [np.float32(random.normal(size=shape)) for shape in (*shapes, features * groups)]
+    got, expected = (pull_back(lambda *a, f=f: jnp.sin(f(*a)), *args) for f in (ours, stock))
+    for part, wanted in zip(got, expected, strict=True):
+        assert part.shape == wanted.shape
+        assert_near(part, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_long_sums_accumulate_in_float32(dtype):
+    value, _, dkernel = pull_back(
+        jaxops.conv, jnp.ones((8192, 1, 1), dtype), jnp.ones((1, 1, 1), dtype)
+    )
+    assert_near(dkernel, 8192)
+    value = jaxops.conv(jnp.ones((1, 8192), dtype), jnp.ones((1, 8192, 1), dtype))
+    assert_near(value, 8192)
+
+
+def test_mixed_dtypes_promote_and_each_gradient_keeps_its_own():
+    got = pull_back(jaxops.conv, jnp.ones((4, 2), jnp.bfloat16), jnp.ones((3, 2, 1)))
+    assert [part.dtype for part in got] == [jnp.float32, jnp.bfloat16, jnp.float32]
+    assert_near(got[1], [[1], [2], [2], [1]])
+
+
+def test_a_kernel_larger_than_the_input_gives_an_empty_result_as_in_lax():
+    value, dx, dkernel = pull_back(jaxops.conv, jnp.ones((2, 1)), jnp.ones((4, 1, 1)))
+    assert value.shape == (0, 1)
+    assert not dx.any() and not dkernel.any()
