@@ -3,9 +3,13 @@
 from jaxops._options import options
 from jaxops.vjp.arithmetic import add, divide, multiply, negative, subtract
 from jaxops.vjp.conv import conv
+from jaxops.vjp.cross_entropy import cross_entropy
 from jaxops.vjp.from_input import cos, gelu, hard_silu, log, mish, power, silu, sin, square
 from jaxops.vjp.from_output import celu, elu, exp, log_sigmoid, selu, sigmoid, softplus, sqrt, tanh
+from jaxops.vjp.fused import activation_linear, gated, gated_linear
+from jaxops.vjp.linear_cross_entropy import linear_cross_entropy
 from jaxops.vjp.masking import dropout, masked_fill, nans_to, value_mask
+from jaxops.vjp.norms import batch_norm, group_norm, layer_norm, rms_norm
 from jaxops.vjp.piecewise import abs, clip, hard_sigmoid, hard_tanh, leaky_relu, relu, relu6
 from jaxops.vjp.pool import max_pool
 from jaxops.vjp.quantize import lsq_quantize
@@ -16,21 +20,29 @@ hard_swish = hard_silu
 
 __all__ = [
     "abs",
+    "activation_linear",
     "add",
+    "batch_norm",
     "celu",
     "clip",
     "conv",
     "cos",
+    "cross_entropy",
     "divide",
     "dropout",
     "elu",
     "exp",
+    "gated",
+    "gated_linear",
     "gelu",
+    "group_norm",
     "hard_sigmoid",
     "hard_silu",
     "hard_swish",
     "hard_tanh",
+    "layer_norm",
     "leaky_relu",
+    "linear_cross_entropy",
     "log",
     "log_sigmoid",
     "log_softmax",
@@ -45,6 +57,7 @@ __all__ = [
     "power",
     "relu",
     "relu6",
+    "rms_norm",
     "selu",
     "sigmoid",
     "silu",

@@ -20,7 +20,7 @@ def _failures(op: Op, residual: str, implementation: str) -> Iterator[str]:
             compare(subject, jnp.float32)
             if implementation != "autodiff":
                 compare(subject, jnp.bfloat16)
-            if implementation == "xla" and not subject.straight_through:
+            if implementation == "xla" and subject.is_true_derivative:
                 finite_differences(subject_for(op, sample, residual, implementation))
         except Exception as error:
             yield f"{op.name}, {residual}, {implementation}: {type(error).__name__}: {error}"

@@ -1,10 +1,19 @@
 """What differs between JAX versions, and every use of a private JAX name."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
 JAX_VERSION = jax.__version_info__[:2]
+
+
+def bound_axes(sizes: Mapping[Any, int]) -> AbstractContextManager[Any]:
+    """Bind mapped axes again: ``grad(vmap(f))`` runs a backward rule without ``vmap``'s name."""
+    from jax._src.core import extend_axis_env_nd
+
+    return extend_axis_env_nd(sizes.items())
 
 
 def mosaic() -> Any:

@@ -50,6 +50,7 @@ class Fusion:
     outputs: Mapping[str, jax.ShapeDtypeStruct]
     axes: tuple[int, ...] = ()  # negative, so that a new batch axis does not move them
     constants: Mapping[str, float] = field(default_factory=dict)
+    axis_names: tuple[Any, ...] = ()  # mapped axes across which each row continues
 
     def shape(self, arrays: Values) -> Shape:
         parts = (*arrays.values(), *self.outputs.values())
@@ -91,14 +92,15 @@ class XlaBackend:
         return jnp.power(base, exponent)
 
 
-def evaluate(fusion: Fusion, arrays: Values, axis_names: tuple[Any, ...] = ()) -> dict[str, Array]:
+def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
     """Run ``fusion`` as ordinary JAX operations."""
     dtype = fusion.dtype(arrays)
     values = {name: cast(value, dtype) for name, value in fusion.constants.items()}
     for name, array in arrays.items():
         unpacked = array.unpack() if isinstance(array, Packed) else array
         values[name] = cast(unpacked, dtype) if is_float(unpacked) else unpacked
-    results = fusion.formula(XlaBackend(fusion.shape(arrays), fusion.axes, axis_names), values)
+    backend = XlaBackend(fusion.shape(arrays), fusion.axes, fusion.axis_names)
+    results = fusion.formula(backend, values)
     return {
         name: cast(sum_to_shape(results[name], output.shape), output.dtype)
         for name, output in fusion.outputs.items()

@@ -42,6 +42,11 @@ def widen(array: Array) -> Array:
     return cast(array, compute_dtype(array.dtype))
 
 
+def add_bias(out: Array, bias: Array) -> Array:
+    """``out + bias``, written so that JAX's own gradient of the bias sums in float32."""
+    return cast(widen(out) + widen(bias), out.dtype) if is_float(out) else out + bias
+
+
 def with_rank(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + tuple(shape)
 
@@ -68,6 +73,11 @@ def axis_names(entries: Iterable[Any]) -> tuple[Any, ...]:
     """The mesh axes named by some entries of a partition spec."""
     groups = (entry if isinstance(entry, tuple) else (entry,) for entry in entries)
     return tuple(name for group in groups for name in group if name is not None)
+
+
+def free_entry(entry: Any, others: Iterable[Any]) -> Any:
+    """``entry`` of a partition spec, or None if ``others`` already use one of its mesh axes."""
+    return entry if set(axis_names([entry])).isdisjoint(axis_names(others)) else None
 
 
 def varying_axes(arrays: Iterable[Any]) -> frozenset[Any]:

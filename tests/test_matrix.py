@@ -18,10 +18,10 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 shared_subject = functools.lru_cache(maxsize=2)(subject_for)
 
 
-def applies(check, op, sample):
+def applies(check, op, sample, residual):
     draws = [draw for draw in op.samples[sample].values() if hasattr(draw, "kind")]
     return {
-        "finite_differences": not op.straight_through,
+        "finite_differences": not op.straight_through and op.residuals[residual].exact,
         "one_argument_at_a_time": sum(draw.kind == "float" for draw in draws) > 1,
         "explicit_feature_sharding": any("features" in draw.shape for draw in draws),
     }.get(check, True)
@@ -33,8 +33,8 @@ def cells():
         for variant in own:
             _, sample, residual = variant
             for turn, check in enumerate(CHECKS, start=number):
-                if applies(check, op, sample):
-                    eligible = [other for other in own if applies(check, op, other[1])]
+                if applies(check, *variant):
+                    eligible = [other for other in own if applies(check, *other)]
                     always = check in ("values", "finite_differences")
                     quick = always or variant == eligible[turn % len(eligible)]
                     name = f"{op.name}-{sample}-{residual}-{check}"

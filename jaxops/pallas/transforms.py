@@ -13,7 +13,16 @@ from jax import Array, lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 
 from jaxops._fusion import Fusion, Values, evaluate
-from jaxops._types import Shape, axis_names, cast, explicit_spec, vary_over, varying_axes, with_rank
+from jaxops._types import (
+    Shape,
+    axis_names,
+    cast,
+    explicit_spec,
+    free_entry,
+    vary_over,
+    varying_axes,
+    with_rank,
+)
 from jaxops.pallas.views import as_matrices, with_packing_as_axis
 
 Arrays = dict[str, Array]
@@ -129,10 +138,10 @@ def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, interpret: bool, arrays:
         name: output.update(shape=tuple(map(min, output.shape, local)))
         for name, output in fusion.outputs.items()
     }
-    part = replace(fusion, outputs=outputs)
     # A row that is split between devices needs collectives, which only XLA can run.
     across = axis_names(spec[axis] for axis in fusion.axes)
-    results = evaluate(part, arrays, across) if across else _local(part, arrays, interpret)
+    part = replace(fusion, outputs=outputs, axis_names=across)
+    results = evaluate(part, arrays) if across else _local(part, arrays, interpret)
     for name, output in fusion.outputs.items():
         if summed := axis_names(
             s for s, a, b in zip(spec, output.shape, shape, strict=True) if a != b
@@ -145,9 +154,7 @@ def _common_spec(specs: list[Spec]) -> Spec:
     """Per axis, the first sharding that an operand has and no earlier axis took."""
     common: list[Any] = []
     for entries in zip(*specs, strict=True):
-        taken = set(axis_names(common))
-        free = (entry for entry in entries if entry and taken.isdisjoint(axis_names([entry])))
-        common.append(next(free, None))
+        common.append(next((entry for entry in entries if free_entry(entry, common)), None))
     return tuple(common)
 
 

@@ -50,6 +50,7 @@ def subject_for(
         [_array(draw, sizes, random) for draw in draws.values()],
         {n: [d.shape.index(n) if n in d.shape else None for d in draws.values()] for n in sizes},
         straight_through=op.straight_through,
+        error_bounds={n: r.error_bounds for n, r in op.residuals.items()}.get(residual or ""),
     )
 
 

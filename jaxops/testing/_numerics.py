@@ -45,7 +45,7 @@ def compare(subject: Subject, dtype: Any) -> None:
         if gradient.dtype != dtype:
             raise AssertionError(f"gradient {position} of a {np.dtype(dtype)} is {gradient.dtype}")
     expected = _pull_back(subject, subject.reference, as_dtype(args, jnp.float32), cotangent)
-    assert_close(got, expected, np.dtype(dtype).name, max(2e-5, float(jnp.finfo(dtype).eps)))
+    assert_close(got, expected, np.dtype(dtype).name, subject.tolerance(dtype))
 
 
 def values(subject: Subject) -> None:
@@ -68,7 +68,7 @@ def x64(subject: Subject) -> None:
 
 
 def finite_differences(subject: Subject) -> None:
-    if subject.straight_through:
+    if not subject.is_true_derivative:
         raise NotApplicable("the gradient is not the derivative of the value")
     with jax.enable_x64():
         args = as_dtype(subject.args, jnp.float64)

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh
 
-from jaxops.testing._subject import NotApplicable, Subject, assert_close
+from jaxops.testing._subject import NotApplicable, Subject
 
 _AXIS = "devices"
 
@@ -29,7 +29,7 @@ def _sharded(subject: Subject, axis: str, kind: AxisType) -> None:
     with jax.set_mesh(mesh):
         compiled = jax.jit(subject.differentiate(subject.loss)).lower(*args).compile()
         got = compiled(*args)
-    assert_close(got, subject.baseline(*subject.args), f"with the {axis} sharded")
+    subject.expect(got, subject.baseline(*subject.args), f"with the {axis} sharded")
     if axis == "batch" and "all-gather" in (compiled.as_text() or ""):
         raise AssertionError("sharding the batch causes an all-gather")
 
@@ -65,4 +65,4 @@ def shard_map(subject: Subject) -> None:
         for position, parts in zip(subject.floats, zip(*gradients, strict=True), strict=True)
     )
     got = jax.jit(subject.differentiate(loss))(*subject.args)
-    assert_close(got, (np.sum(losses), expected), "shard_map")
+    subject.expect(got, (np.sum(losses), expected), "shard_map")

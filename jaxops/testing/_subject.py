@@ -28,12 +28,21 @@ class Subject:
         axes: Mapping[str, Sequence[int | None]],
         *,
         straight_through: bool = False,
+        error_bounds: Mapping[str, float] | None = None,
     ) -> None:
         """``axes`` gives the position of the "batch" and "features" axes in each argument."""
         self.function, self.reference, self.axes = function, reference, axes
         self.args = as_dtype(args, jnp.float32)
         self.floats = tuple(position for position, arg in enumerate(args) if is_float(arg))
-        self.straight_through = straight_through
+        self.error_bounds = error_bounds or {}
+        self.is_true_derivative = not straight_through and not error_bounds
+
+    def tolerance(self, dtype: Any = jnp.float32) -> float:
+        rounding = max(2e-5, float(jnp.finfo(dtype).eps))
+        return self.error_bounds.get(np.dtype(dtype).name, rounding)
+
+    def expect(self, got: Any, expected: Any, what: str) -> None:
+        assert_close(got, expected, what, self.tolerance())
 
     def loss(self, *args: Any) -> Array:
         return score(self.function(*args))

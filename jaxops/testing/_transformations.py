@@ -15,8 +15,8 @@ from jaxops.testing._subject import Function, NotApplicable, Subject, assert_clo
 def eager(subject: Subject) -> None:
     got = subject.differentiate(subject.loss)(*subject.args)
     expected = subject.baseline(*subject.args)
-    assert_close(got, expected, "eager")
-    assert_close(subject.loss(*subject.args), expected[0], "undifferentiated value")
+    subject.expect(got, expected, "eager")
+    subject.expect(subject.loss(*subject.args), expected[0], "undifferentiated value")
 
 
 def one_argument_at_a_time(subject: Subject) -> None:
@@ -32,7 +32,9 @@ def one_argument_at_a_time(subject: Subject) -> None:
         ]
         return tuple(pullback(1.0)[0] for pullback in pullbacks)
 
-    assert_close(jax.jit(gradients)(*subject.args), subject.baseline(*subject.args)[1], "gradient")
+    subject.expect(
+        jax.jit(gradients)(*subject.args), subject.baseline(*subject.args)[1], "gradient"
+    )
 
 
 def _variant(arg: Any) -> Any:
@@ -64,13 +66,13 @@ def vmap(subject: Subject) -> None:
             subject.loss, [axis if i in mapped else None for i in sorted(everything)]
         )
         total = subject.differentiate(lambda *args, mapping=mapping: mapping(*args).sum())
-        assert_close(jax.jit(total)(*args), expected, f"vmap over {sorted(mapped)}")
+        subject.expect(jax.jit(total)(*args), expected, f"vmap over {sorted(mapped)}")
 
 
 def vmap_of_grad(subject: Subject) -> None:
     args, expected = _stacked(subject, set(range(len(subject.args))), 0)
     losses, gradients = jax.jit(jax.vmap(subject.differentiate(subject.loss)))(*args)
-    assert_close((losses.sum(), gradients), expected, "per-example gradients")
+    subject.expect((losses.sum(), gradients), expected, "per-example gradients")
 
 
 def scan(subject: Subject) -> None:
@@ -83,7 +85,7 @@ def scan(subject: Subject) -> None:
 
         return lax.scan(step, jnp.float32(0), args[data])[0]
 
-    assert_close(jax.jit(subject.differentiate(total))(*args), expected, "scan")
+    subject.expect(jax.jit(subject.differentiate(total))(*args), expected, "scan")
 
 
 def checkpoint(subject: Subject) -> None:
@@ -95,7 +97,7 @@ def checkpoint(subject: Subject) -> None:
         return {name: subject.differentiate(loss)(*args) for name, loss in losses.items()}
 
     expected = dict.fromkeys(names, subject.baseline(*subject.args))
-    assert_close(jax.jit(under_each_policy)(*subject.args), expected, "checkpoint")
+    subject.expect(jax.jit(under_each_policy)(*subject.args), expected, "checkpoint")
 
 
 def second_order(subject: Subject) -> None:
@@ -111,7 +113,7 @@ def second_order(subject: Subject) -> None:
     def hessians(point: Array) -> tuple[Array, ...]:
         loss = functools.partial(in_plane, subject.function)
         # Reverse over reverse serves any reference, be it a custom VJP itself.
-        source = subject.function if subject.straight_through else subject.reference
+        source = subject.reference if subject.is_true_derivative else subject.function
         expected = jax.jacrev(jax.grad(functools.partial(in_plane, source)))(point)
         return jax.hessian(loss)(point), jax.jacrev(jax.grad(loss))(point), expected
 
@@ -128,4 +130,4 @@ def export(subject: Subject) -> None:
         for arg, axis in zip(subject.args, subject.axes["batch"], strict=True)
     ]
     exported = jax.export.export(jax.jit(subject.differentiate(subject.loss)))(*types)
-    assert_close(exported.call(*subject.args), subject.baseline(*subject.args), "exported")
+    subject.expect(exported.call(*subject.args), subject.baseline(*subject.args), "exported")

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxops._packing import bits_for, code_dtype
 from jaxops._types import widen
+from jaxops.vjp.maths import select
 from jaxops.vjp.windows import Slide
 
 Geometry = Sequence[Slide]
@@ -45,10 +46,11 @@ def max_and_argmax(x: Array, geometry: Geometry) -> tuple[Array, Array]:
         return _best_tap(x, None, geometry, 1, dtype)
     # One axis at a time costs the sum of the window's sides, not their product. Going from the
     # last axis to the first keeps the row-major order of ties.
-    taps, weight = jnp.zeros_like(x, dtype), 1
+    taps, weight = None, 1
     for slide in reversed(geometry):
         x, taps = _best_tap(x, taps, [slide], weight, dtype)
         weight *= slide.window
+    assert taps is not None
     return x, taps
 
 
@@ -58,25 +60,24 @@ def _best_tap(
     """Pool over ``geometry``; the winner's code is ``weight`` times its tap plus its ``inner``."""
     padding = {slide.axis: (slide.before, slide.after) for slide in geometry}
     padded = _pad(x, padding, _lowest(x.dtype))
-    padded_inner = None if inner is None else _pad(inner, padding, 0)
+    padded_inner: Any = None if inner is None else _pad(inner, padding, 0)
     first = _first_real_tap(geometry)
 
     def candidate(tap: Any) -> tuple[Array, Array]:
         offsets = _digits(tap, [slide.window for slide in geometry])
         values = _strided(padded, geometry, offsets)
         code = jnp.asarray(tap * weight).astype(dtype)
-        if padded_inner is None:
-            return values, jnp.zeros_like(values, dtype) + code
-        return values, _strided(padded_inner, geometry, offsets) + code
+        return values, code if inner is None else _strided(padded_inner, geometry, offsets) + code
 
     def step(tap: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         (best, best_code), (values, code) = state, candidate(tap)
         wins = ~(values <= best) & (best == best)  # the first NaN wins, and stays
         if first is not None:
             wins |= first == tap  # even -inf displaces padding
-        return jnp.where(wins, values, best), jnp.where(wins, code, best_code)
+        return select(wins, values, best), select(wins, code, best_code)
 
-    return _fold(step, candidate(0), tap_count(geometry))
+    values, code = candidate(0)
+    return _fold(step, (values, select(values < values, code, code)), tap_count(geometry))
 
 
 def _first_real_tap(geometry: Geometry) -> Array | None:
@@ -134,7 +135,7 @@ def gather_gradient(g: Array, winners: Array, geometry: Geometry) -> Array:
             tap = tap * slide.window + offset // slide.dilation
             is_tap &= (offset % slide.dilation == 0) & (offset < slide.span)
         won = is_tap & (jnp.expand_dims(shifted_winners, phase_axes) == tap.astype(winners.dtype))
-        return jnp.where(won, jnp.expand_dims(shifted_g, phase_axes), 0)
+        return select(won, jnp.expand_dims(shifted_g, phase_axes), 0)
 
     total = _fold(lambda step, total: total + term(step), term(0), overlapping)
     for axis in reversed(phase_axes):  # one merge at a time, which Explicit sharding can follow

@@ -25,15 +25,12 @@ def is_number(value: object) -> bool:
     return type(value) is float or type(value) is int
 
 
-# These may be left out; None for any other operand is a mistake.
-_OPTIONAL = {"min", "max", "where", "bias", "weights"}
+_OPERAND_TYPES = (Array, np.ndarray, np.generic, float, int, complex)
 
 
 def check_operand(op: str, argument: str, value: object) -> None:
-    if isinstance(value, Array | np.ndarray | np.generic | float | int | complex):
-        return
-    got = f"{type(value).__name__} {reprlib.repr(value)}"
-    if value is not None or argument not in _OPTIONAL:
+    if not isinstance(value, _OPERAND_TYPES):
+        got = f"{type(value).__name__} {reprlib.repr(value)}"
         reject(op, argument, "an array or a number", got, TypeError)
 
 
@@ -72,11 +69,14 @@ def check_broadcast(op: str, operands: Values) -> None:
         reject(op, name, accepted, f"shape {jnp.shape(value)}")
 
 
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size in (1, other) for size, other in pairs)
+
+
 def check_broadcasts_to(op: str, argument: str, value: Any, shape: Shape) -> None:
-    got = jnp.shape(value)
-    pairs = zip(reversed(got), reversed(shape), strict=False)
-    if len(got) > len(shape) or any(size not in (1, full) for size, full in pairs):
-        reject(op, argument, f"broadcastable to shape {shape}", f"shape {got}")
+    if not broadcasts_to(jnp.shape(value), shape):
+        reject(op, argument, f"broadcastable to shape {shape}", f"shape {jnp.shape(value)}")
 
 
 def as_int(op: str, argument: str, value: Any, minimum: int | None = None) -> int:

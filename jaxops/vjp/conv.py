@@ -1,9 +1,6 @@
 """Convolution with a bias, in one to three spatial axes."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxops._fusion import Values
 from jaxops._types import (
-    axis_names,
+    add_bias,
     cast,
-    compute_dtype,
     explicit_spec,
+    free_entry,
     sum_to_shape,
     widen,
     with_auto_sharding,
@@ -49,21 +46,6 @@ def _convolve(settings: Values, x: Array, kernel: Array) -> Array:
     return out.reshape(*batch, *out.shape[1:])
 
 
-def _accumulating(function: Callable[..., Array], dtype: Any, *arrays: Array) -> Array:
-    """Call ``function`` on ``arrays`` in ``dtype``, with float32 sums; the result is widened.
-
-    Accelerators accumulate 16-bit convolutions in float32 on their own, and XLA's CPU backend
-    does not promise to.
-    """
-    if not jnp.issubdtype(dtype, jnp.floating) or dtype == compute_dtype(dtype):
-        return function(*(cast(array, dtype) for array in arrays))
-    return lax.platform_dependent(
-        *(cast(array, dtype) for array in arrays),
-        cpu=lambda *arrays: function(*map(widen, arrays)),
-        default=lambda *arrays: widen(function(*arrays)),
-    )
-
-
 def _bias_shape(settings: Values, features: int) -> tuple[int, ...]:
     return (features,) + (1,) * (0 if settings["channels_last"] else len(settings["geometry"]))
 
@@ -71,19 +53,15 @@ def _bias_shape(settings: Values, features: int) -> tuple[int, ...]:
 def _out_spec(x: Array, kernel: Array, channels_last: bool) -> jax.P:
     """Batch axes are sharded as in ``x``, and features as in ``kernel``."""
     batch, space = explicit_spec(x)[: 1 - kernel.ndim], (None,) * (kernel.ndim - 2)
-    features = explicit_spec(kernel)[-1 if channels_last else 0]
-    if set(axis_names([features])) & set(axis_names(batch)):
-        features = None
+    features = free_entry(explicit_spec(kernel)[-1 if channels_last else 0], batch)
     return jax.P(*batch, *space, features) if channels_last else jax.P(*batch, features, *space)
 
 
 def _forward(values: Values) -> Array:
     def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
         dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
-        out = _accumulating(functools.partial(_convolve, values), dtype, x, kernel)
-        return cast(
-            out if bias is None else out + bias.reshape(_bias_shape(values, len(bias))), dtype
-        )
+        out = _convolve(values, cast(x, dtype), cast(kernel, dtype))
+        return out if bias is None else add_bias(out, bias.reshape(_bias_shape(values, len(bias))))
 
     x, kernel = values["x"], values["kernel"]
     spec = _out_spec(x, kernel, values["channels_last"])
@@ -117,9 +95,7 @@ def _backward(call: Call, saved: Values, g: Array) -> Values:
         if name == "bias":
             shape = call.types[name].shape
             return sum_to_shape(widen(g), _bias_shape(call.settings, shape[0])).reshape(shape)
-        return _accumulating(
-            functools.partial(_transposed, call, name), g.dtype, g, saved[_PARTNER[name]]
-        )
+        return _transposed(call, name, g, cast(saved[_PARTNER[name]], g.dtype))
 
     return with_auto_sharding(
         lambda saved, g: {name: gradient(name, saved, g) for name in call.wanted},
@@ -184,6 +160,7 @@ _CONV = register(
             },
             {"x": Draw(("batch", 6, 4)), "kernel": Draw((3, 1, 4), -1, 1), "groups": 4},
         ],
+        optional=("bias",),
         has_kernel=False,
     )
 )

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -25,17 +25,7 @@ def apply(
     op: Op, operands: Values, residual: str | None, implementation: str | None, **settings: Any
 ) -> Any:
     """Call ``op``. ``operands`` are arrays, numbers or None; ``settings`` are hashable."""
-    traced = False
-    for name, value in operands.items():
-        if isinstance(value, jax.core.Tracer):
-            traced = True
-        elif not isinstance(value, np.ndarray):
-            check_operand(op.name, name, value)
-    if residual is not None:
-        check_choice(op.name, "residual", residual, (*op.residuals, None))
-    if implementation is not None:
-        check_choice(op.name, "implementation", implementation, (*op.implementations, None))
-
+    traced = _check_arguments(op, operands, residual, implementation)
     # The scope is read here because the forward rule may be traced after it has closed.
     choices = (op, residual, implementation, preferences(), tuple(settings.items()))
     if not traced:
@@ -45,6 +35,50 @@ def apply(
     numbers = tuple((name, v, repr(v)) for name, v in operands.items() if is_number(v))
     arrays = {name: value for name, value in operands.items() if not is_number(value)}
     return _compiled(*choices, numbers)(arrays)
+
+
+def apply_checkpointed(
+    op: Op, operands: Values, residual: str | None, implementation: str | None, **settings: Any
+) -> Any:
+    """Call ``op`` with a user's function among its settings, saving only the operands.
+
+    Such a function may close over traced values, which a custom VJP cannot differentiate and a
+    cache must not keep. ``jax.checkpoint`` handles them.
+    """
+    _check_arguments(op, operands, residual, implementation)
+
+    @_standard_promotion()
+    def forward(operands: Values) -> Any:
+        return op.forward(_checked(op, {**settings, **operands}, operands))
+
+    plain = (implementation or preferences().implementation) == "autodiff"
+    arrays = jax.tree.map(jnp.asarray, operands)
+    return forward(arrays) if plain else jax.checkpoint(forward)(arrays)
+
+
+def _check_arguments(
+    op: Op, operands: Values, residual: str | None, implementation: str | None
+) -> bool:
+    """Check what is cheap enough for every eager call, and tell whether any operand is traced."""
+    if residual is not None:
+        check_choice(op.name, "residual", residual, (*op.residuals, None))
+    if implementation is not None:
+        check_choice(op.name, "implementation", implementation, (*op.implementations, None))
+    traced = False
+    for name, value in operands.items():
+        if isinstance(value, jax.core.Tracer):
+            traced = True
+        elif value is not None or name not in op.optional:
+            check_operand(op.name, name, value)
+    return traced
+
+
+def _checked(op: Op, values: Values, arrays: Values) -> Values:
+    for name, array in arrays.items():
+        if array is not None:
+            check_real(op.name, name, array)
+    op.check(values)
+    return values
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,12 +102,10 @@ def _compiled(
     def call(operands: Values) -> Any:
         arrays = {name: value for name, value in operands.items() if value is not None}
         static = dict(settings) | {name: None for name in operands if name not in arrays}
-        for name, array in arrays.items():
-            check_real(op.name, name, array)
         with _standard_promotion():
-            op.check({**static, **constants, **arrays})
+            values = _checked(op, {**static, **constants, **arrays}, arrays)
             if implementation == "autodiff":
-                return op.forward({**static, **constants, **arrays})
+                return op.forward(values)
             out = _custom_vjp(op, chosen, request, static, constants, arrays)
         return require_gpu(out, request)
 

@@ -8,12 +8,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._fusion import Backend
-from jaxops.vjp import maths, normal
+from jaxops.vjp import inverted, maths, normal
 from jaxops.vjp.checks import (
     check_operand,
     reject,
 )
 from jaxops.vjp.core import apply
+from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked
 from jaxops.vjp.record import Draw, Formula
 
@@ -45,7 +46,7 @@ def _gelu_gradient(g: Array, x: Array, approximate: bool) -> Array:
 _GELU = Pointwise(
     "gelu",
     value=lambda x, approximate: maths.gate(x, _gelu_weight(x, approximate)[0]),
-    rules=_rules(_gelu_gradient),
+    rules=_rules(_gelu_gradient) | {"inverted": inverted.GELU},
 ).declare(stock=jax.nn.gelu, samples=[{"x": Draw()}, {"x": Draw(), "approximate": False}])
 
 
@@ -58,7 +59,8 @@ def gelu(
 ) -> Array:
     """``x * Φ(x)``, with the normal distribution ``Φ`` exact or in its tanh approximation.
 
-    Residual: ``"input"``.
+    Residuals: ``"input"``, or ``"inverted"``, which saves the output and one bit, and gives the
+    slope to within 5e-4 in float32 and 2e-2 in bfloat16.
 
     >>> print(f"{jax.grad(jaxops.gelu)(1.0, approximate=False):.4f}")
     1.0833
@@ -76,14 +78,15 @@ def _silu_gradient(g: Array, x: Array) -> Array:
 _SILU = Pointwise(
     "silu",
     value=lambda x: maths.gate(x, lax.logistic(maths.clamp(x))),
-    rules=_rules(_silu_gradient),
+    rules=_rules(_silu_gradient) | {"inverted": inverted.SILU},
 ).declare(stock=jax.nn.silu)
 
 
 def silu(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
     """``x * sigmoid(x)``, also exported as ``swish``.
 
-    Residual: ``"input"``.
+    Residuals: ``"input"``, or ``"inverted"``, which saves the output and one bit, and gives the
+    slope to within 5e-4 in float32 and 2e-2 in bfloat16.
 
     >>> print(f"{jax.grad(jaxops.silu)(0.0):.4f}")
     0.5000
@@ -120,13 +123,13 @@ def mish(x: ArrayLike, *, residual: str | None = None, implementation: str | Non
 
 def _hard_silu(x: Array) -> Array:
     middle = maths.clamp(x, -3.0, 3.0)
-    return jnp.where(x >= 3, x, blocked(middle * (middle + 3) / 6, x <= -3))
+    return select(x >= 3, x, blocked(middle * (middle + 3) / 6, x <= -3))
 
 
 _HARD_SILU = Pointwise(
     "hard_silu",
     value=_hard_silu,
-    rules=_rules(lambda g, x: blocked(g * jnp.where(x >= 3, 1, (x + 1.5) / 3), x <= -3)),
+    rules=_rules(lambda g, x: blocked(g * select(x >= 3, 1, (x + 1.5) / 3), x <= -3)),
 ).declare(stock=jax.nn.hard_silu)
 
 
@@ -211,7 +214,7 @@ def square(
 
 def _base(x: Array, exponent: Array) -> Array:
     """``x``, except that ``0**0`` becomes ``1**0``, which has the same value and a slope of 0."""
-    return jnp.where((x == 0) & (exponent == 0), 1, x)
+    return select((x == 0) & (exponent == 0), 1, x)
 
 
 def _power(x: Array, exponent: Array, integer: int | None) -> Array:
@@ -239,7 +242,7 @@ def _power_gradient(
 def _exponent_gradient(backend: Backend, g: Array, x: Array, exponent: Array) -> Array:
     value = backend.power(x, exponent)
     flat = (x == 0) | (value == 0)
-    return blocked(g * value * jnp.log(jnp.where(flat, 1, x)), flat)
+    return blocked(g * value * jnp.log(select(flat, 1, x)), flat)
 
 
 _POWER = Pointwise(

@@ -10,6 +10,7 @@ from jaxops.vjp.checks import (
     check_known,
 )
 from jaxops.vjp.core import apply
+from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked
 from jaxops.vjp.record import Draw, Formula
 
@@ -87,7 +88,7 @@ _SQRT = Pointwise(
     value=lambda x: jnp.sqrt(x),
     rules=_rules(
         lambda g, out: g / (2 * jnp.abs(out)),
-        lambda g, x: g * (lax.rsqrt(jnp.where(x == 0, 0, x)) / 2),
+        lambda g, x: g * (lax.rsqrt(select(x == 0, 0, x)) / 2),
     ),
 ).declare(stock=lambda x: jnp.sqrt(x), samples=[{"x": Draw(low=0.2)}])
 
@@ -104,20 +105,20 @@ def sqrt(x: ArrayLike, *, residual: str | None = None, implementation: str | Non
 
 
 def _negative_part(x: Array) -> Array:
-    return jnp.where(x > 0, 0, x)
+    return select(x > 0, 0, x)
 
 
 def _elu(x: Array, alpha: Array | float) -> Array:
-    return jnp.where(x > 0, x, alpha * jnp.expm1(_negative_part(x)))
+    return select(x > 0, x, alpha * jnp.expm1(_negative_part(x)))
 
 
 def _elu_from_input(g: Array, x: Array, alpha: Array | float) -> Array:
-    return g * jnp.where(x > 0, 1, alpha * jnp.exp(_negative_part(x)))
+    return g * select(x > 0, 1, alpha * jnp.exp(_negative_part(x)))
 
 
 def _elu_from_output(g: Array, out: Array, alpha: Array | float) -> Array:
     # A rounded output can lie below -alpha, which would flip the slope's sign.
-    return g * jnp.where(out > 0, 1, jnp.maximum(out + alpha, 0))
+    return g * select(out > 0, 1, jnp.maximum(out + alpha, 0))
 
 
 _ELU = Pointwise(
@@ -169,7 +170,7 @@ def _celu_alpha_gradient(g: Array, x: Array, alpha: Array) -> Array:
 _CELU = Pointwise(
     "celu",
     operands=("x", "alpha"),
-    value=lambda x, alpha: jnp.where(x > 0, x, alpha * jnp.expm1(_celu_exponent(x, alpha))),
+    value=lambda x, alpha: select(x > 0, x, alpha * jnp.expm1(_celu_exponent(x, alpha))),
     rules={
         "output": Rule(
             {"x": lambda g, out, alpha: g * jnp.maximum(_negative_part(out) / alpha + 1, 0)}
@@ -230,7 +231,7 @@ def selu(x: ArrayLike, *, residual: str | None = None, implementation: str | Non
 
 
 def _softplus(x: Array) -> Array:
-    return jnp.where(x >= 0, x, 0) + jnp.log1p(jnp.exp(maths.minus_abs(x)))
+    return select(x >= 0, x, 0) + jnp.log1p(jnp.exp(maths.minus_abs(x)))
 
 
 _SOFTPLUS = Pointwise(

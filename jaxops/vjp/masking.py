@@ -19,6 +19,7 @@ from jaxops.vjp.checks import (
     reject,
 )
 from jaxops.vjp.core import apply
+from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked, passed
 from jaxops.vjp.record import Draw, Formula, Op
 
@@ -27,7 +28,7 @@ def _filling(name: str, branch: Formula, **record: Any) -> Op:
     return Pointwise(
         name,
         operands=("x", "value"),
-        value=lambda x, value, branch: jnp.where(branch, value, x),
+        value=lambda x, value, branch: select(branch, value, x),
         branch=branch,
         rules={"mask": Rule({"x": blocked, "value": passed}, bits=1)},
         keeps_integers=True,
@@ -96,9 +97,11 @@ def value_mask(
     check_real("value_mask", "mask", mask)
     check_real("value_mask", "value", target)
     check_broadcast("value_mask", {"mask": mask, "value": target})
+    with jax.numpy_rank_promotion("allow"):
+        matches = mask == target.astype(mask.dtype)
     operands = {
         "x": x,
-        "mask": jnp.equal(*jnp.broadcast_arrays(mask, target.astype(mask.dtype))),
+        "mask": matches,
         "value": value,
     }
     return apply(_VALUE_MASK, operands, residual, implementation)
@@ -135,7 +138,7 @@ def _draw(key: Array, x: Array, keep: Array) -> Array:
 
 
 def _rescale(kept: Array, branch: Array, keep: Array) -> Array:
-    return passed(kept / cast(jnp.where(keep == 0, 1, keep), kept.dtype), branch)
+    return passed(kept / cast(select(keep == 0, 1, keep), kept.dtype), branch)
 
 
 def _dropout_gradient(g: Array, branch: Array, keep: Array) -> Array:

@@ -1,6 +1,7 @@
 """Building blocks that keep their tails accurate, using only operations that Mosaic GPU has."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,19 +10,36 @@ from jax import Array
 SATURATION = 1e3
 
 
+def select(condition: Any, if_true: Any, if_false: Any) -> Array:
+    """``jnp.where`` that never stores a broadcast operand.
+
+    When JAX differentiates a ``scan``, it moves the broadcast of a loop-invariant operand out of
+    the loop, where it becomes a full array that every step reads. Adding a zero that depends on
+    the full-sized operands keeps it inside, and XLA removes the addition.
+    """
+    operands = condition, if_true, if_false
+    shape = jnp.broadcast_shapes(*map(jnp.shape, operands))
+    whole = [operand for operand in operands if jnp.shape(operand) == shape]
+    if 0 < len(whole) < len(operands):
+        zero = (whole[0] if whole[0] is condition else whole[0] > 0) * 0
+        condition = condition if whole[0] is condition else condition | (zero != 0)
+        if_true, if_false = (v if jnp.shape(v) == shape else v + zero for v in operands[1:])
+    return jnp.where(condition, if_true, if_false)
+
+
 def clamp(x: Array, low: float = -SATURATION, high: float = SATURATION) -> Array:
     """Bound ``x``, so that a factor that has reached 0 never meets an infinite one."""
-    return jnp.where(x < low, low, jnp.where(x > high, high, x))
+    return select(x < low, low, select(x > high, high, x))
 
 
 def gate(x: Array, weight: Array) -> Array:
     """``x * weight`` for a weight that vanishes at -inf, where the product's limit is 0."""
-    return jnp.where(x < -SATURATION, -SATURATION, x) * weight
+    return select(x < -SATURATION, -SATURATION, x) * weight
 
 
 def minus_abs(x: Array) -> Array:
     """``-|x|``, differentiated at 0 as on the ``x >= 0`` side, like the formulas that use it."""
-    return jnp.where(x >= 0, -x, x)
+    return select(x >= 0, -x, x)
 
 
 def logistic_pair(x: Array) -> tuple[Array, Array]:
@@ -29,7 +47,7 @@ def logistic_pair(x: Array) -> tuple[Array, Array]:
     decay = jnp.exp(minus_abs(x))
     large = 1 / (1 + decay)
     small = decay * large
-    return jnp.where(x >= 0, large, small), jnp.where(x >= 0, small, large)
+    return select(x >= 0, large, small), select(x >= 0, small, large)
 
 
 def expm1(x: Array) -> Array:

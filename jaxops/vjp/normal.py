@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.vjp import maths
+from jaxops.vjp.maths import select
 
 # P(X > d) = exp(-d² / 2) · t · TAIL(t) with t = 1 / (1 + TAIL_STRETCH · d), to a relative 4e-8.
 # Mosaic has no erfc, and 1 + erf loses the tail. From scripts/fit_normal_tail.py.
@@ -30,5 +31,5 @@ def cdf_and_density(x: Array) -> tuple[Array, Array]:
     else:
         t = 1 / (1 - TAIL_STRETCH * maths.minus_abs(x))
         tail = bell * (t * maths.polynomial(TAIL, t))
-        cdf = jnp.where(x >= 0, 1 - tail, tail)
+        cdf = select(x >= 0, 1 - tail, tail)
     return cdf, bell / math.sqrt(2 * math.pi)

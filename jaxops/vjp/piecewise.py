@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops.vjp.core import apply
+from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked, passed
 from jaxops.vjp.record import Draw, Formula
 
@@ -19,7 +20,7 @@ def _rules(gradient: Formula, from_output: Formula | None = None, bits: int = 1)
 
 def _flat_outside(branch: Array, sloped: Array, low: float, high: float | None = None) -> Array:
     """``sloped``, clipped; JAX differentiates it as flat wherever ``branch`` is false."""
-    return jnp.where(branch, sloped, lax.stop_gradient(jnp.clip(sloped, low, high)))
+    return select(branch, sloped, lax.stop_gradient(jnp.clip(sloped, low, high)))
 
 
 _RELU = Pointwise(
@@ -63,11 +64,11 @@ def relu6(x: ArrayLike, *, residual: str | None = None, implementation: str | No
 
 def _leaky_relu(x: Array, negative_slope: Array, branch: Array) -> Array:
     unused = branch | ((negative_slope == 0) & (x == -jnp.inf))
-    return jnp.where(branch, x, negative_slope * jnp.where(unused, 0, x))
+    return select(branch, x, negative_slope * select(unused, 0, x))
 
 
 def _leaky_relu_gradient(g: Array, branch: Array, negative_slope: Array) -> Array:
-    return jnp.where(branch, g, negative_slope * g)
+    return select(branch, g, negative_slope * g)
 
 
 _LEAKY_RELU = Pointwise(
@@ -141,7 +142,7 @@ def hard_tanh(
 
 def _hard_sigmoid(x: Array, branch: Array) -> Array:
     # Measured from the nearer kink, so that no input between the kinks rounds to 0 or 1.
-    return _flat_outside(branch, jnp.where(x > 0, 1 - (3 - x) / 6, (x + 3) / 6), 0, 1)
+    return _flat_outside(branch, select(x > 0, 1 - (3 - x) / 6, (x + 3) / 6), 0, 1)
 
 
 _HARD_SIGMOID = Pointwise(
@@ -170,21 +171,21 @@ def hard_sigmoid(
 def _raised(x: Array, min: Array | None) -> tuple[Array, Array]:
     """Where the lower bound acts, and ``x`` after it. A NaN bound always acts."""
     if min is None:
-        return jnp.zeros_like(x, bool), x
+        return x < x, x
     acts = (x < min) | (min != min)
-    return acts, jnp.where(acts, min, x)
+    return acts, select(acts, min, x)
 
 
 def _lowered(x: Array, min: Array | None, max: Array | None) -> tuple[Array, Array]:
     """Where the upper bound acts, and the result. As in NumPy, it wins if the bounds cross."""
     _, x = _raised(x, min)
     if max is None:
-        return jnp.zeros_like(x, bool), x
+        return x < x, x
     acts = (x > max) | (max != max)
-    return acts, jnp.where(acts, max, x)
+    return acts, select(acts, max, x)
 
 
-def _stock_clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
+def stock_clip(x: Array, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
     """``jnp.clip``, but with all of the slope going to an ``x`` that lies on a bound."""
     clipped = jnp.clip(x, min, max)
     return jnp.where(clipped == x, x, clipped)
@@ -209,7 +210,8 @@ _CLIP = Pointwise(
     },
     keeps_integers=True,
 ).declare(
-    stock=_stock_clip,
+    stock=stock_clip,
+    optional=("min", "max"),
     samples=[
         {"x": Draw(), "min": -1.3},
         {"x": Draw(), "min": Draw(("features",), -3, 0), "max": Draw((), 1, 2)},
@@ -239,10 +241,10 @@ _ZERO, _POSITIVE, _NEGATIVE = range(3)
 
 _ABS = Pointwise(
     "abs",
-    value=lambda x: jnp.where(x == 0, 0, jnp.abs(x)),
-    branch=lambda x: jnp.where(x == 0, _ZERO, jnp.where(x > 0, _POSITIVE, _NEGATIVE)),
+    value=lambda x: select(x == 0, 0, jnp.abs(x)),
+    branch=lambda x: select(x == 0, _ZERO, select(x > 0, _POSITIVE, _NEGATIVE)),
     rules=_rules(
-        lambda g, branch: passed(jnp.where(branch == _POSITIVE, g, -g), branch != _ZERO), bits=2
+        lambda g, branch: passed(select(branch == _POSITIVE, g, -g), branch != _ZERO), bits=2
     ),
     keeps_integers=True,
 ).declare(stock=lambda x: jnp.abs(x))

@@ -7,7 +7,7 @@ A residual saves exactly what the formulas of the wanted gradients read.
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxops._fusion import Values
 from jaxops._packing import pack
 from jaxops._types import cast, compute_dtype, float_dtype
 from jaxops.vjp.checks import check_broadcast
+from jaxops.vjp.maths import select
 from jaxops.vjp.record import Call, Formula, Op, Residual, Saved, call_by_name, reads, register
 
 
@@ -32,7 +33,7 @@ class Rule:
     branch: Formula | None = None  # replaces the op's own formula for ``branch``
     holds: Formula | None = None  # a condition on operands that must be Python numbers
     random: bool = False  # ``branch`` is drawn, which no kernel can do
-    exact: bool = True
+    error_bounds: Mapping[str, float] = field(default_factory=dict)
 
     def serves(self, call: Call) -> bool:
         if any(name not in self.gradients for name in call.wanted):
@@ -60,17 +61,27 @@ class Pointwise:
                 functools.partial(self._save, rule),
                 functools.partial(self._backward, rule),
                 recomputes=name in ("input", "key"),
-                exact=rule.exact,
+                error_bounds=rule.error_bounds,
             )
             for name, rule in self.rules.items()
         }
-        return register(Op(self.name, self._forward, residuals, self._check, **record))
+        POINTWISE[self.name] = self
+        return register(Op(self.name, self.forward, residuals, self._check, **record))
+
+    def pull_back(self, values: Values) -> Array:
+        """The gradient of ``x``, from ``g``, the operands and the settings."""
+        known = (
+            values
+            if self.branch is None
+            else {**values, "branch": call_by_name(self.branch, values)}
+        )
+        return call_by_name(self.rules["input"].gradients["x"], known)
 
     def _check(self, values: Values) -> None:
         names = [name for name in (*self.operands, "mask") if values.get(name) is not None]
         check_broadcast(self.name, {name: values[name] for name in names})
 
-    def _forward(self, values: Values) -> Array:
+    def forward(self, values: Values) -> Array:
         return self._evaluate(values)["out"]
 
     def _evaluate(self, values: Values) -> Values:
@@ -117,14 +128,17 @@ class Pointwise:
         return call.fuse(gradients, arrays)
 
 
+POINTWISE: dict[str, Pointwise] = {}
+
+
 def _read_by_gradients(rule: Rule, call: Call) -> set[str]:
     return {name for operand in call.wanted for name in reads(rule.gradients[operand])}
 
 
 def passed(g: Array, branch: Array) -> Array:
     """``g`` where ``branch`` holds. Selecting, unlike multiplying by 0, stops NaN and inf."""
-    return jnp.where(branch, g, 0)
+    return select(branch, g, 0)
 
 
 def blocked(g: Array, branch: Array) -> Array:
-    return jnp.where(branch, 0, g)
+    return select(branch, 0, g)

@@ -15,6 +15,8 @@ from jaxops.vjp.checks import (
     is_number,
 )
 from jaxops.vjp.core import apply
+from jaxops.vjp.maths import select
+from jaxops.vjp.piecewise import stock_clip
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked, passed
 from jaxops.vjp.record import Draw
 
@@ -36,15 +38,15 @@ def _locate(
     x: Array, scale: Array, zero_point: Array, qmin: Array, qmax: Array, rounding: str
 ) -> _Grid:
     # XLA would divide by a broadcast scale as x * (1 / scale), which moves near-ties.
-    position = x / jnp.where(x == x, scale, x) + zero_point
+    position = x / select(x == x, scale, x) + zero_point
     below, above = position < qmin, position > qmax
     inside = (position >= qmin) & (position <= qmax)
-    position = jnp.where(below, qmin, jnp.where(above, qmax, position))
+    position = select(below, qmin, select(above, qmax, position))
     return _Grid(position, lax.round(position, _ROUNDING[rounding]), below, above, inside)
 
 
 def _with_slope_of(surrogate: Array, value: Array) -> Array:
-    finite = jnp.where(jnp.isfinite(surrogate), surrogate, 0)
+    finite = select(jnp.isfinite(surrogate), surrogate, 0)
     return lax.stop_gradient(value) + (finite - lax.stop_gradient(finite))
 
 
@@ -59,16 +61,16 @@ def _quantize(
 ) -> Array:
     scale = _with_slope_of(scale * lax.stop_gradient(grad_scale), scale)
     zero_point = _with_slope_of(zero_point * lax.stop_gradient(grad_scale), zero_point)
-    unrounded = jnp.where(
+    unrounded = select(
         branch.inside,
         passed(x, branch.inside) / scale + zero_point,
-        jnp.where(branch.below, qmin, qmax),
+        select(branch.below, qmin, qmax),
     )
     return (_with_slope_of(unrounded, branch.code) - zero_point) * scale
 
 
 def _scale_gradient(g: Array, branch: _Grid, zero_point: Array, grad_scale: Array) -> Array:
-    return grad_scale * g * (branch.code - jnp.where(branch.inside, branch.position, zero_point))
+    return grad_scale * g * (branch.code - select(branch.inside, branch.position, zero_point))
 
 
 def _stock(
@@ -86,7 +88,7 @@ def _stock(
         return parameter * grad_scale + lax.stop_gradient(parameter - parameter * grad_scale)
 
     scale, zero_point = slowed(scale), slowed(zero_point)
-    position = jnp.clip(x / scale + zero_point, qmin, qmax)
+    position = stock_clip(x / scale + zero_point, qmin, qmax)
     return (position + lax.stop_gradient(lax.round(position) - position) - zero_point) * scale
 
 

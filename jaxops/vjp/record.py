@@ -49,6 +49,7 @@ class Call:
         arrays: Values,
         outputs: Mapping[str, jax.ShapeDtypeStruct] | None = None,
         axes: tuple[int, ...] = (),
+        axis_names: tuple[Any, ...] = (),
     ) -> dict[str, Array]:
         """Run ``formula`` in XLA or in a kernel. The outputs default to the wanted gradients."""
 
@@ -56,7 +57,8 @@ class Call:
             return formula({**self.settings, **values, "backend": backend})
 
         outputs = self.like(*self.wanted) if outputs is None else outputs
-        return run(Fusion(with_settings, outputs, axes, self.constants), arrays, self.request)
+        fusion = Fusion(with_settings, outputs, axes, self.constants, axis_names)
+        return run(fusion, arrays, self.request)
 
 
 class Saved(NamedTuple):
@@ -74,7 +76,11 @@ class Residual:
     save: Callable[[Call, Values], Saved]  # from the operands and settings
     backward: Callable[[Call, Values, Any], Mapping[str, Array]]  # from what was saved, and g
     recomputes: bool = False  # the backward repeats forward work, which XLA would rather keep
-    exact: bool = True
+    error_bounds: Mapping[str, float] = field(default_factory=dict)  # on the slope, by dtype
+
+    @property
+    def exact(self) -> bool:
+        return not self.error_bounds
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,7 @@ class Op:
     check: Callable[[Values], None]  # raises on bad operands, once per trace
     stock: Formula  # the same function in stock JAX, with the public function's signature
     samples: Sequence[Values] = field(default=({"x": Draw()},))  # arguments of the public function
+    optional: tuple[str, ...] = ()  # the operands that may be None
     has_kernel: bool = True
     straight_through: bool = False  # the gradient is not the derivative of the value
 

@@ -17,6 +17,7 @@ from jaxops.vjp.checks import (
     reject,
 )
 from jaxops.vjp.core import apply
+from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import blocked
 from jaxops.vjp.record import (
     Call,
@@ -33,16 +34,16 @@ from jaxops.vjp.record import (
 
 def shift(x: Array, peak: Array) -> Array:
     """``x - peak``, taking the limit in a row that holds +inf or nothing but -inf."""
-    return jnp.where(x == jnp.inf, 0, x - jnp.where(peak == -jnp.inf, 0, peak))
+    return select(x == jnp.inf, 0, x - select(peak == -jnp.inf, 0, peak))
 
 
 def nonzero(total: Array) -> Array:
     """A row's sum of weights as a divisor: a wholly masked row stays zero."""
-    return jnp.where(total == 0, 1, total)
+    return select(total == 0, 1, total)
 
 
 def _masked(x: Array, where: Array | None, fill: float) -> Array:
-    return x if where is None else jnp.where(where, x, fill)
+    return x if where is None else select(where, x, fill)
 
 
 def _shifted(backend: Backend, x: Array, where: Array | None) -> Array:
@@ -60,9 +61,7 @@ def _log_softmax(backend: Backend, x: Array, where: Array | None) -> Array:
     # The maximum and the logarithm stay apart: added, the maximum can swallow the other.
     shifted = _shifted(backend, x, where)
     (total,) = backend.sum(jnp.exp(shifted))
-    return _masked(
-        jnp.where(total == 0, -jnp.inf, shifted - jnp.log(nonzero(total))), where, -jnp.inf
-    )
+    return _masked(select(total == 0, -jnp.inf, shifted - jnp.log(nonzero(total))), where, -jnp.inf)
 
 
 # Both gradients take weights proportional to the probabilities and normalise them again. That
@@ -126,7 +125,7 @@ def _declare(name: str, value: Formula, from_output: Formula, from_input: Formul
             "where": Draw(("features", 3), kind="bool"),
         },
     ]
-    return register(Op(name, forward, residuals, check, getattr(jax.nn, name), samples))
+    return register(Op(name, forward, residuals, check, getattr(jax.nn, name), samples, ("where",)))
 
 
 def _apply(

@@ -1,5 +1,6 @@
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -38,6 +39,12 @@ def test_data_that_is_not_real(op, spoil, message):
 
 
 GOOD = {
+    "group_norm": {"x": X, "num_groups": 3},
+    "gated": {"gate": X, "up": X},
+    "activation_linear": {"x": X, "kernel": X.T, "activation": jaxops.relu},
+    "gated_linear": {"gate": X, "up": X, "kernel": X.T, "activation": jnp.sin},
+    "cross_entropy": {"logits": X, "labels": [0, 1]},
+    "linear_cross_entropy": {"hidden": X, "kernel": X.T, "labels": [0, 1]},
     "conv": {"x": IMAGE, "kernel": KERNEL},
     "max_pool": {"inputs": IMAGE, "window_shape": (2, 2)},
     "lsq_quantize": {"x": X, "scale": 1.0, "qmin": 0, "qmax": 7},
@@ -90,6 +97,31 @@ BAD = [
     ("max_pool", "strides", (0, 1), "0"),
     ("max_pool", "padding", 2, "(2, 2)"),
     ("max_pool", "padding", -1, "(-1, -1)"),
+    ("layer_norm", "scale", np.ones(2), "shape (2,)"),
+    ("layer_norm", "axis", -3, "-3"),
+    ("rms_norm", "epsilon", -1.0, "-1.0"),
+    ("rms_norm", "epsilon", np.ones(3), "shape (3,)"),
+    ("group_norm", "num_groups", 2, "2"),
+    ("group_norm", "num_groups", 0, "0"),
+    ("batch_norm", "bias", np.ones(2), "shape (2,)"),
+    ("batch_norm", "axis_name", "typo", "'typo'"),
+    ("gated", "up", X.T, "shape (3, 2)"),
+    ("gated", "activation", "silu", "'silu'"),
+    ("gated", "activation", jnp.sum, "one that maps shape (2, 3) to ()"),
+    ("activation_linear", "kernel", X, "shape (2, 3)"),
+    ("activation_linear", "bias", np.ones(3), "shape (3,)"),
+    ("gated_linear", "kernel", X, "shape (2, 3)"),
+    ("cross_entropy", "labels", [0, 1, 2], "dtype int32 and shape (3,)"),
+    ("cross_entropy", "labels", [0.0, 1.0], "dtype float32 and shape (2,)"),
+    ("cross_entropy", "labels", [True, False], "dtype bool"),
+    ("cross_entropy", "logits", 1.0, "shape ()"),
+    ("cross_entropy", "label_smoothing", 1.5, "1.5"),
+    ("cross_entropy", "z_loss", -1.0, "-1.0"),
+    ("cross_entropy", "ignore_index", 0.5, "0.5"),
+    ("linear_cross_entropy", "kernel", X, "shape (2, 3)"),
+    ("linear_cross_entropy", "weights", np.ones(3), "shape (3,)"),
+    ("linear_cross_entropy", "reduction", "average", "'average'"),
+    ("linear_cross_entropy", "chunk_size", 0, "0"),
 ]
 
 

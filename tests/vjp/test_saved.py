@@ -11,11 +11,13 @@ from jax import lax
 import jaxops
 from jaxops._compiler import saved_bytes
 from jaxops.testing._catalogue import subject_for
+from jaxops.vjp.pointwise import POINTWISE
 from jaxops.vjp.record import OPS
 from tests.helpers import assert_near
 
 X, ROW = np.ones((16, 64), np.float32), np.ones(64, np.float32)
-BITS = {"mask": 1, "key": 0, "input": 32, "output": 32}
+PER_ROW = 16 * 4
+BITS = {"mask": 1, "key": 0, "input": 32, "output": 32, "inverted": 33}
 EXCEPTIONS = {("abs", "mask"): 2} | {
     (name, "input"): 0 for name in ("negative", "add", "subtract", "multiply", "divide")
 }
@@ -23,7 +25,7 @@ ONE_ARRAY = [
     (op, residual)
     for op in OPS.values()
     for residual in op.residuals
-    if op.name not in ("conv", "max_pool")
+    if op.name in POINTWISE or "softmax" in op.name
 ]
 
 
@@ -46,6 +48,15 @@ def test_pooling_indices(side, bits):
     ("function", "args", "expected"),
     [
         (jaxops.add, (X, ROW), 0),
+        (jaxops.layer_norm, (X, ROW, ROW), X.nbytes + ROW.nbytes + 2 * PER_ROW),
+        (jaxops.rms_norm, (X,), X.nbytes + PER_ROW),
+        (functools.partial(jaxops.group_norm, num_groups=2), (X,), X.nbytes + 4 * PER_ROW),
+        (jaxops.batch_norm, (X,), X.nbytes + 2 * ROW.nbytes),
+        (jaxops.gated, (X, X), 2 * X.nbytes),
+        (functools.partial(jaxops.gated, activation=jax.nn.gelu), (X, X), 2 * X.nbytes),
+        (jaxops.gated_linear, (X, X, X.T), 3 * X.nbytes),
+        (functools.partial(jaxops.activation_linear, activation=jnp.sin), (X, X.T), 2 * X.nbytes),
+        (functools.partial(jaxops.cross_entropy, labels=[0] * 16), (X,), X.nbytes + 3 * PER_ROW),
         (lambda x: jaxops.multiply(x, 2.0), (X,), 0),
         (lambda x: jaxops.multiply(x, ROW), (X,), ROW.nbytes),
         (lambda y: jaxops.multiply(X, y), (ROW,), X.nbytes),
@@ -61,10 +72,18 @@ def test_only_what_the_wanted_gradients_read(function, args, expected):
     assert saved_bytes(function, *args) == expected
 
 
-def test_a_saved_output_is_the_array_that_the_next_layer_saves():
+@pytest.mark.parametrize(
+    ("function", "residual", "extra"),
+    [
+        (jaxops.tanh, "output", 0),
+        (jaxops.gelu, "inverted", X.size // 8),
+        (jaxops.layer_norm, "output", PER_ROW),
+    ],
+)
+def test_a_saved_output_is_the_array_that_the_next_layer_saves(function, residual, extra):
     weights = np.ones((64, 1), np.float32)
-    layer = saved_bytes(lambda x, w: jaxops.tanh(x) @ w, X, weights)
-    assert layer == X.nbytes + weights.nbytes
+    layer = saved_bytes(lambda x, w: function(x, residual=residual) @ w, X, weights)
+    assert layer == X.nbytes + weights.nbytes + extra
 
 
 def test_a_scan_whose_carry_starts_as_a_constant():
