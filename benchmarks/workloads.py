@@ -24,8 +24,13 @@ class Style:
     """How a model is built."""
 
     ops: Any = jaxops
-    wrap: Callable[[Block], Block] = lambda block: block  # applied to each block
+    policy: Any = None  # if set, each block is under jax.checkpoint with this policy
     scan: bool = False
+
+    def wrap(self, block: Block) -> Block:
+        if self.policy is None:
+            return block
+        return jax.checkpoint(block, policy=self.policy, prevent_cse=not self.scan)
 
     def stack(self, block: Block, x: Array, layers: list[Any]) -> Array:
         block = self.wrap(block)
@@ -40,22 +45,22 @@ class Workload:
 
     loss: Callable[[Style, Any, Any], Array]
     layers: list[Any]  # one pytree of shapes per block
-    inputs: Any  # a shape, or a dict of shapes and integer types
+    inputs: Any  # a shape is a tuple for a float array, and otherwise a ShapeDtypeStruct
     repeats: bool = False  # the blocks are alike, so they can be scanned
 
     def arguments(self, style: Style, dtype: Any) -> tuple[Any, Any]:
         def types(shapes: Any, leading: tuple[int, ...] = ()) -> Any:
-            return jax.tree.map(
-                lambda s: jax.ShapeDtypeStruct((*leading, *s), dtype) if type(s) is tuple else s,
-                shapes,
-                is_leaf=lambda shape: type(shape) is tuple,
-            )
+            def leaf_type(leaf: Any) -> jax.ShapeDtypeStruct:
+                typed = jax.ShapeDtypeStruct(leaf, dtype) if type(leaf) is tuple else leaf
+                return typed.update(shape=(*leading, *typed.shape))
+
+            return jax.tree.map(leaf_type, shapes, is_leaf=lambda leaf: type(leaf) is tuple)
 
         stacked = [types(self.layers[0], (len(self.layers),))]
         return stacked if style.scan else types(self.layers), types(self.inputs)
 
     def step(self, style: Style) -> Callable[..., Any]:
-        return jax.value_and_grad(functools.partial(self.loss, style))
+        return jax.value_and_grad(functools.partial(self.loss, style), allow_int=True)
 
 
 def energy(x: Array) -> Array:

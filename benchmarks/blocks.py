@@ -1,0 +1,167 @@
+"""Transformer and ResNet blocks. The stock side uses Flax's own layers."""
+
+import dataclasses
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax import Array
+
+import jaxops
+from benchmarks.workloads import STOCK, Style, Workload, energy
+
+
+def _flax_batch_norm(x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
+    running = {"mean": jnp.zeros(scale.shape), "var": jnp.ones(scale.shape)}
+    variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": running}
+    y, state = linen.BatchNorm(use_running_average=False, momentum=0.0).apply(
+        variables, x, mutable=True
+    )
+    return y, state["batch_stats"]["mean"], state["batch_stats"]["var"]
+
+
+def _flax(module: linen.Module, x: Array, **parameters: Array) -> Any:
+    return module.apply({"params": parameters}, x)
+
+
+FLAX = SimpleNamespace(
+    **vars(STOCK)
+    | {
+        "layer_norm": functools.partial(_flax, linen.LayerNorm()),
+        "rms_norm": functools.partial(_flax, linen.RMSNorm()),
+        "batch_norm": _flax_batch_norm,
+    }
+)
+
+# A norm that feeds a dense layer saves its output for free.
+LEAN = SimpleNamespace(
+    **{name: getattr(jaxops, name) for name in jaxops.__all__}
+    | {
+        "layer_norm": functools.partial(jaxops.layer_norm, residual="output"),
+        "rms_norm": functools.partial(jaxops.rms_norm, residual="output"),
+    }
+)
+
+
+def _dense(inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
+    return {"kernel": (inputs, outputs), "bias": (outputs,)}
+
+
+def _norm(width: int) -> dict[str, tuple[int, ...]]:
+    return {"scale": (width,), "bias": (width,)}
+
+
+def _linear(x: Array, layer: Any) -> Array:
+    return x @ layer["kernel"] + layer["bias"]
+
+
+def _mlp(ops: Any, x: Array, layer: Any) -> Array:
+    hidden = _linear(ops.layer_norm(x, **layer["norm"]), layer["up"])
+    out = ops.activation_linear(x=hidden, **layer["down"], activation=jaxops.gelu)
+    return x + ops.dropout(jax.random.wrap_key_data(layer["key"]), out, 0.1)
+
+
+def _mlp_shapes(width: int) -> dict[str, Any]:
+    key = jax.ShapeDtypeStruct((2,), jnp.uint32)
+    return {
+        "norm": _norm(width),
+        "up": _dense(width, 4 * width),
+        "down": _dense(4 * width, width),
+        "key": key,
+    }
+
+
+def _attention(ops: Any, qkv: Array, head_size: int = 64) -> Array:
+    batch, length, _ = qkv.shape
+    heads = qkv.reshape(batch, length, 3, -1, head_size)
+    query, key, value = heads.transpose(2, 0, 3, 1, 4)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", query * head_size**-0.5, key)
+    weights = ops.softmax(scores, where=jnp.tri(length, dtype=bool))
+    return jnp.einsum("bhqk,bhkd->bqhd", weights, value).reshape(batch, length, -1)
+
+
+def _stacked(block: Any, shapes: Any, inputs: tuple[int, ...], depth: int) -> Workload:
+    def loss(style: Style, layers: Any, x: Array) -> Array:
+        return energy(style.stack(functools.partial(block, style.ops), x, layers))
+
+    return Workload(loss, [shapes] * depth, inputs, repeats=True)
+
+
+def mlp(inputs: tuple[int, ...] = (8, 512, 512), depth: int = 12) -> Workload:
+    return _stacked(_mlp, _mlp_shapes(inputs[-1]), inputs, depth)
+
+
+def gpt(inputs: tuple[int, ...] = (8, 512, 512), depth: int = 6) -> Workload:
+    def block(ops: Any, x: Array, layer: Any) -> Array:
+        qkv = _linear(ops.layer_norm(x, **layer["norm"]), layer["qkv"])
+        return _mlp(ops, x + _linear(_attention(ops, qkv), layer["out"]), layer["mlp"])
+
+    width = inputs[-1]
+    shapes = {"norm": _norm(width), "qkv": _dense(width, 3 * width), "out": _dense(width, width)}
+    return _stacked(block, shapes | {"mlp": _mlp_shapes(width)}, inputs, depth)
+
+
+def llama(inputs: tuple[int, ...] = (8, 512, 512), depth: int = 6) -> Workload:
+    def rotated(qkv: Array) -> Array:
+        """Rotary position embedding of the queries and keys, in heads of 64."""
+        batch, length, _ = qkv.shape
+        parts = qkv.reshape(batch, length, 3, -1, 2, 32)
+        rates = jnp.array([1, 1, 0])[:, None, None] * 1e4 ** -(jnp.arange(32) / 32)
+        angles = jnp.arange(length)[:, None, None, None] * rates
+        cos, sin = jnp.cos(angles).astype(qkv.dtype), jnp.sin(angles).astype(qkv.dtype)
+        first, second = parts[..., 0, :], parts[..., 1, :]
+        return jnp.stack([first * cos - second * sin, first * sin + second * cos], -2).reshape(
+            qkv.shape
+        )
+
+    def block(ops: Any, x: Array, layer: Any) -> Array:
+        qkv = rotated(ops.rms_norm(x, scale=layer["norm1"]) @ layer["qkv"])
+        x = x + _attention(ops, qkv) @ layer["out"]
+        normed = ops.rms_norm(x, scale=layer["norm2"])
+        return x + ops.gated_linear(
+            gate=normed @ layer["gate"], up=normed @ layer["up"], kernel=layer["down"]
+        )
+
+    width = inputs[-1]
+    wide = width * 11 // 4
+    shapes = {
+        "norm1": (width,),
+        "qkv": (width, 3 * width),
+        "out": (width, width),
+        "norm2": (width,),
+    }
+    shapes |= {"gate": (width, wide), "up": (width, wide), "down": (wide, width)}
+    return _stacked(block, shapes, inputs, depth)
+
+
+def resnet(inputs: tuple[int, ...] = (32, 56, 56, 64), depth: int = 6) -> Workload:
+    def block(ops: Any, x: Array, layer: Any) -> Array:
+        def normed(x: Array, part: Any) -> Array:
+            return ops.batch_norm(ops.conv(x, part["kernel"], padding="SAME"), **part["norm"])[0]
+
+        return ops.relu(x + normed(ops.relu(normed(x, layer[0])), layer[1]))
+
+    width = inputs[-1]
+    return _stacked(
+        block, [{"kernel": (3, 3, width, width), "norm": _norm(width)}] * 2, inputs, depth
+    )
+
+
+def lm_head(tokens: int = 4096, width: int = 512, classes: int = 32000) -> Workload:
+    def loss(style: Style, layers: Any, labels: Array) -> Array:
+        hidden, kernel = layers[0]["hidden"], layers[0]["kernel"]
+        if style.policy is None:
+            return style.ops.linear_cross_entropy(hidden, kernel, labels)
+
+        # Checkpointing helps here only together with a loop over chunks.
+        def chunk(total: Array, part: Any) -> Array:
+            return total + style.ops.linear_cross_entropy(part[0], kernel, part[1]) / 16
+
+        parts = hidden.reshape(16, -1, width), labels.reshape(16, -1)
+        return dataclasses.replace(style, scan=True).stack(chunk, jnp.float32(0), [parts])
+
+    layers = [{"hidden": (tokens, width), "kernel": (width, classes)}]
+    return Workload(loss, layers, jax.ShapeDtypeStruct((tokens,), jnp.int32))

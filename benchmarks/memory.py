@@ -1,0 +1,111 @@
+"""Compiled peak memory beside stock JAX and checkpointing: ``python -m benchmarks.memory``."""
+
+import argparse
+import dataclasses
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+
+from benchmarks import blocks, workloads
+from benchmarks.tables import markdown, publish
+from benchmarks.workloads import Style, Workload
+from jaxops._compiler import lower_for, peak_bytes
+
+TARGETS = {"cpu": jnp.float32, "h100": jnp.bfloat16}
+POLICIES = {
+    "nothing": jax.checkpoint_policies.nothing_saveable,
+    "dots": jax.checkpoint_policies.dots_saveable,
+    "no-batch dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+}
+WORKLOADS = {
+    "VGG-16": workloads.vgg16(),
+    "ResNet stem": workloads.resnet_stem(),
+    "MLP": blocks.mlp(),
+    "LM head": blocks.lm_head(),
+    "GPT": blocks.gpt(),
+    "Llama": blocks.llama(),
+    "ResNet": blocks.resnet(),
+}
+CONTENDERS = {
+    "stock": Style(blocks.FLAX),
+    "jaxops": Style(blocks.LEAN),
+    **{name: Style(blocks.FLAX, policy) for name, policy in POLICIES.items()},
+}
+
+
+def compile_step(workload: Workload, style: Style, target: str) -> Any:
+    return lower_for(
+        target, workload.step(style), *workload.arguments(style, TARGETS[target])
+    ).compile()
+
+
+def flops(workload: Workload, style: Style) -> float:
+    """XLA counts a loop's body once, so each loop is also counted as a program of its own."""
+    style = dataclasses.replace(style, scan=False)
+    step = jax.make_jaxpr(workload.step(style))(*workload.arguments(style, jnp.float32))
+    return _flops(step)
+
+
+def _flops(jaxpr: Any) -> float:
+    function = jax.extend.core.jaxpr_as_fun(jaxpr)
+    once = lower_for("cpu", function, *jaxpr.in_avals).compile().cost_analysis()["flops"]  # type: ignore[index]
+    return once + math.fsum(
+        (loop["length"] - 1) * _flops(loop["jaxpr"]) for loop in _loops(jaxpr.jaxpr)
+    )
+
+
+def _loops(jaxpr: Any) -> Iterator[dict[str, Any]]:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "scan":
+            yield equation.params
+        else:
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from _loops(inner)
+
+
+def _memory_rows(name: str, workload: Workload) -> Iterator[list[str]]:
+    for target in TARGETS:
+        for scan in (False, True)[: 1 + workload.repeats]:
+            styles = (dataclasses.replace(style, scan=scan) for style in CONTENDERS.values())
+            stock, ours, *others = (
+                peak_bytes(compile_step(workload, s, target)) / 2**20 for s in styles
+            )
+            cells = [
+                f"{stock:.0f}",
+                f"{ours:.0f}",
+                f"{stock / ours:.1f}×",
+                *(f"{o:.0f}" for o in others),
+            ]
+            row = [name + ", scan" * scan, {"cpu": "CPU", "h100": "H100"}[target], *cells]
+            print(*row, file=sys.stderr)
+            yield row
+
+
+def _flops_row(name: str, workload: Workload) -> list[str]:
+    stock, *others = (flops(workload, style) for style in CONTENDERS.values())
+    return [name, f"{stock / 1e9:.0f}", *(f"{other / stock:.3f}×" for other in others)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    group.add_argument("--write", action="store_true", help="update docs/memory.md")
+    arguments = parser.parse_args()
+    chosen = [(name, WORKLOADS[name]) for name in arguments.only]
+    policies = [f"Saving {name}" for name in POLICIES]
+    header = ["Workload", "For", "Stock", "jaxops", "Gain", *policies]
+    rows = [row for pair in chosen for row in _memory_rows(*pair)]
+    publish("memory.md", "peaks", markdown(header, rows), arguments.write)
+    header = ["Workload", "Stock, GFLOP", "jaxops", *policies]
+    publish(
+        "memory.md",
+        "flops",
+        markdown(header, [_flops_row(*pair) for pair in chosen]),
+        arguments.write,
+    )
