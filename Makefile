@@ -3,6 +3,7 @@ PYTHON ?= python3
 # Set JAX to a version to test against it; by default pip takes the newest that PYTHON allows.
 JAX ?=
 PYTEST_ARGS ?=
+EXTRAS ?= demo,test,lint
 
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')$(if $(JAX),-jax$(JAX))
 DEMO := .venv/demo-$(TAG)
@@ -29,6 +30,8 @@ lint: $(DEV)/.ready
 bench: $(DEV)/.ready
 	$(DEV)/bin/python -m benchmarks.accuracy --write
 	$(DEV)/bin/python -m benchmarks.memory --write
+	$(DEV)/bin/python -m benchmarks.gpu --write
+	$(DEV)/bin/python -m benchmarks.reference --write
 
 clean:
 	rm -rf .venv
@@ -41,8 +44,8 @@ $(DEMO)/.ready: pyproject.toml
 # XLA's GPU compiler has wheels for few platforms; without it, the tests that need it skip.
 $(DEV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/python -m pip install -q --no-compile -e '.[demo,test,lint]' $(PINS)
+	$(DEV)/bin/python -m pip install -q --no-compile -e '.[$(EXTRAS)]' $(PINS)
 	version=$$($(DEV)/bin/python -c 'import jaxlib; print(jaxlib.__version__)'); \
 	$(DEV)/bin/python -m pip install -q jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
-		nvidia-cuda-nvcc || echo 'The GPU compiler is not available on this platform.'
+		nvidia-cuda-nvcc nvidia-cuda-nvdisasm || echo 'The GPU compiler is not available on this platform.'
 	touch $@

@@ -153,7 +153,7 @@ def resnet(inputs: tuple[int, ...] = (32, 56, 56, 64), depth: int = 6) -> Worklo
 def lm_head(tokens: int = 4096, width: int = 512, classes: int = 32000) -> Workload:
     def loss(style: Style, layers: Any, labels: Array) -> Array:
         hidden, kernel = layers[0]["hidden"], layers[0]["kernel"]
-        if style.policy is None:
+        if style.policy is None or style.ops is LEAN:
             return style.ops.linear_cross_entropy(hidden, kernel, labels)
 
         # Checkpointing helps here only together with a loop over chunks.

@@ -35,6 +35,7 @@ CONTENDERS = {
     "stock": Style(blocks.FLAX),
     "jaxops": Style(blocks.LEAN),
     **{name: Style(blocks.FLAX, policy) for name, policy in POLICIES.items()},
+    "combined": Style(blocks.LEAN, POLICIES["no-batch dots"]),
 }
 
 
@@ -98,7 +99,7 @@ if __name__ == "__main__":
     group.add_argument("--write", action="store_true", help="update docs/memory.md")
     arguments = parser.parse_args()
     chosen = [(name, WORKLOADS[name]) for name in arguments.only]
-    policies = [f"Saving {name}" for name in POLICIES]
+    policies = [f"Saving {name}" for name in POLICIES] + ["jaxops, saving no-batch dots"]
     header = ["Workload", "For", "Stock", "jaxops", "Gain", *policies]
     rows = [row for pair in chosen for row in _memory_rows(*pair)]
     publish("memory.md", "peaks", markdown(header, rows), arguments.write)

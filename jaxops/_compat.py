@@ -16,6 +16,12 @@ def bound_axes(sizes: Mapping[Any, int]) -> AbstractContextManager[Any]:
     return extend_axis_env_nd(sizes.items())
 
 
+def lowering_devices(context: Any) -> tuple[Any, ...]:
+    """The devices that a program is being lowered for, where JAX passes them on."""
+    axes = context.module_context.axis_context
+    return tuple(getattr(axes, "device_assignment", None) or ())
+
+
 def mosaic() -> Any:
     """Pallas's Mosaic GPU module, which is slow to import and so is imported on first use."""
     try:

@@ -51,6 +51,9 @@ class Fusion:
     axes: tuple[int, ...] = ()  # negative, so that a new batch axis does not move them
     constants: Mapping[str, float] = field(default_factory=dict)
     axis_names: tuple[Any, ...] = ()  # mapped axes across which each row continues
+    row_values: tuple[str, ...] = ()  # outputs that are constant along a row, and not summed
+    # If set, the formula is not elementwise: it gathers from these sliding windows along ``axes``.
+    windows: tuple[Any, ...] = ()
 
     def shape(self, arrays: Values) -> Shape:
         parts = (*arrays.values(), *self.outputs.values())

@@ -1,15 +1,33 @@
 """Which devices can run the kernels."""
 
 import importlib.util
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+from jax.extend.backend import get_default_device
+
+# Mosaic assumes Hopper for any GPU but the default device, and a wrong guess aborts the process.
+_HOPPER = re.compile(r"NVIDIA G?H\d")
 
 
 def runs_kernels(device: Any) -> bool:
-    """Whether ``device`` is an NVIDIA GPU of compute capability 9.0 or more."""
-    major, _, _ = str(getattr(device, "compute_capability", "")).partition(".")
+    """Whether ``device``, real or abstract, is an NVIDIA GPU of compute capability 9.0 or more."""
+    if not hasattr(device, "compute_capability"):
+        return bool(_HOPPER.match(device.device_kind))
+    major, _, _ = str(device.compute_capability).partition(".")
     return major.isdigit() and int(major) >= 9
+
+
+def target_device(arrays: Iterable[Any]) -> Any:
+    """The device that a traced program is for, as far as its types and the default tell."""
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.local_devices(backend=default)[0] if isinstance(default, str) else default
+    default = default or get_default_device()
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
+    named = next((mesh.abstract_device for mesh in meshes if mesh.abstract_device), default)
+    return default if named.device_kind == default.device_kind else named
 
 
 def has_mosaic() -> bool:

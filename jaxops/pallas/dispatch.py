@@ -10,8 +10,11 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxops import _compat
 from jaxops._fusion import Fusion, Values, evaluate
+from jaxops.pallas.devices import has_mosaic, runs_kernels, target_device
 from jaxops.pallas.transforms import composable
+from jaxops.pallas.views import needs_copies
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,28 @@ class Request:
     op: str
     implementation: str | None
     required: bool  # named by an argument; a scope's preference may fall back to XLA
+    on_gpu: bool  # as far as tracing can tell
+    capable: bool  # and on one that runs the kernels
+
+    @classmethod
+    def resolve(
+        cls, op: str, implementation: str | None, required: bool, arrays: Values
+    ) -> "Request":
+        device = target_device(arrays.values())
+        on_gpu = device.platform == "gpu"
+        request = cls(op, implementation, required, on_gpu, runs_kernels(device) and has_mosaic())
+        if required and implementation == "pallas" and on_gpu:
+            request.check_gpu(device)
+        return request
+
+    @property
+    def names_kernel(self) -> bool:
+        compiled = self.implementation == "pallas" and (self.required or self.capable)
+        return compiled or self.implementation == "interpret"
+
+    def check_gpu(self, device: Any) -> None:
+        if not runs_kernels(device):
+            self.refuse(f"needs compute capability 9.0 or more; got {device.device_kind}")
 
     def refuse(self, reason: str) -> NoReturn:
         raise ValueError(
@@ -27,10 +52,13 @@ class Request:
         )
 
 
-def run(fusion: Fusion, arrays: Values, request: Request) -> dict[str, Array]:
-    interpret = request.implementation == "interpret"
-    if request.implementation not in ("pallas", "interpret") or 0 in fusion.shape(arrays):
+def run(fusion: Fusion, arrays: Values, request: Request, pays: bool) -> dict[str, Array]:
+    """``pays`` says whether a kernel should be chosen where no implementation is named."""
+    chosen = pays and request.capable and request.implementation is None
+    wanted = request.names_kernel or (chosen and not needs_copies(fusion, arrays))
+    if not wanted or 0 in fusion.shape(arrays):
         return evaluate(fusion, arrays)
+    interpret = request.implementation == "interpret"
     if reason := _obstacle(fusion, arrays, interpret):
         if request.required:
             request.refuse(reason)
@@ -38,16 +66,27 @@ def run(fusion: Fusion, arrays: Values, request: Request) -> dict[str, Array]:
     kernel = functools.partial(composable, fusion, interpret=interpret)
     if interpret or request.required:
         return kernel(arrays)
+    # On a machine with a GPU, arrays can still be committed to the CPU.
     return lax.platform_dependent(arrays, cuda=kernel, default=functools.partial(evaluate, fusion))
 
 
 def _obstacle(fusion: Fusion, arrays: Values, interpret: bool) -> str | None:
-    shape = fusion.shape(arrays)
+    shape, mesh = fusion.shape(arrays), jax.sharding.get_abstract_mesh()
     if any(map(jax.export.is_symbolic_dim, shape)):
         return f"needs static shapes; got {shape}"
+    if max(shape, default=0) >= 2**31 and fusion.axes:
+        return f"needs axes shorter than 2**31; got {shape}"
     if not interpret and fusion.dtype(arrays) == np.float64:
         return "serves float32, bfloat16 and float16; got float64"
+    if mesh.manual_axes and not mesh.are_all_axes_manual:
+        return f"needs a shard_map over all mesh axes; got one over {mesh.manual_axes}"
     return None
+
+
+def _lower_for_cuda(context: Any, x: Any, request: Request) -> list[Any]:
+    for device in _compat.lowering_devices(context)[:1]:
+        request.check_gpu(device)
+    return [x]
 
 
 # Only lowering knows the platform: a machine without a GPU may well be compiling for one.
@@ -56,7 +95,7 @@ _require_gpu_p.def_abstract_eval(lambda x, request: x)
 _require_gpu_p.def_impl(lambda x, request: jax.jit(lambda x: require_gpu(x, request))(x))
 ad.deflinear2(_require_gpu_p, lambda g, x, request: [g])
 batching.defvectorized(_require_gpu_p)
-mlir.register_lowering(_require_gpu_p, lambda ctx, x, request: [x], platform="cuda")
+mlir.register_lowering(_require_gpu_p, _lower_for_cuda, platform="cuda")
 mlir.register_lowering(
     _require_gpu_p,
     lambda ctx, x, request: request.refuse(

@@ -4,8 +4,9 @@ Each reduction in the formula is one pass over the row. The template traces the 
 pass, answering the reductions it already knows and stopping at the first that it does not.
 """
 
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _compat
-from jaxops._fusion import Fusion
+from jaxops._fusion import Fusion, Values, XlaBackend, evaluate
 from jaxops._types import is_float
 from jaxops.pallas.buffers import Extent, allocate, extent, finish, stored
 from jaxops.pallas.tiles import Tile
@@ -71,27 +72,76 @@ class _TileBackend:
         return tuple(map(self.tile.spread, self.known.pop(0)))
 
 
+@dataclass(frozen=True)
+class _Census(XlaBackend):
+    """Notes the reductions that a formula asks for."""
+
+    found: list[tuple[_Reduction, int]] = field(default_factory=list)
+
+    def sum(self, *terms: Array) -> tuple[Array, ...]:
+        self.found.append((_SUM, len(terms)))
+        return super().sum(*terms)
+
+    def max(self, term: Array) -> Array:
+        self.found.append((_MAX, 1))
+        return super().max(term)
+
+
+def reductions(fusion: Fusion, arrays: Mapping[str, Array]) -> list[tuple[_Reduction, int]]:
+    """The kind and the number of terms of each reduction in the formula."""
+    found: list[tuple[_Reduction, int]] = []
+
+    def formula(backend: Any, values: Values) -> Mapping[str, Array]:
+        return fusion.formula(_Census(backend.shape, backend.axes, found=found), values)
+
+    jax.eval_shape(functools.partial(evaluate, replace(fusion, formula=formula)), arrays)
+    return found
+
+
+def call_kernel(
+    body: Callable[..., None],
+    outputs: Any,
+    grid_name: str,
+    blocks: int,
+    interpret: bool,
+    scratch: Any = (),
+) -> Callable[..., Any]:
+    plgpu = _compat.mosaic()
+    return plgpu.kernel(
+        body,
+        out_type=outputs,
+        scratch_types=[plgpu.SMEM(shape, dtype) for shape, dtype in scratch],
+        grid=(blocks,),
+        grid_names=(grid_name,),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=_compat.interpreter() if interpret else None,
+    )
+
+
 def launch(
     fusion: Fusion, arrays: Mapping[str, Array], tiling: Tiling, interpret: bool
 ) -> dict[str, Array]:
     """Run a fusion of matrices over ``tiling.covered_rows``; later rows are left unwritten."""
-    dtype = fusion.dtype(arrays)
+    dtype, passes = fusion.dtype(arrays), reductions(fusion, arrays)
     types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
+    operands = {name: stored(array, tiling) for name, array in arrays.items()}
+    first = tiling.segments[0]
+    scratch = {
+        name: ((first.repeats * first.width,), operand.dtype)
+        for name, operand in operands.items()
+        if first.shared and extent(types[name], tiling) is Extent.WHOLE
+    }
 
     def jaxops_kernel(*refs: Any) -> None:
-        inputs = dict(zip(types, refs[: len(types)], strict=True))
-        outputs = dict(zip(fusion.outputs, refs[len(types) :], strict=True))
-        _Block(fusion, types, dtype, tiling, interpret, inputs, outputs).run()
+        remaining = iter(refs)
+        named = [{name: next(remaining) for name in n} for n in (types, fusion.outputs, scratch)]
+        _Block(fusion, passes, types, dtype, tiling, interpret, *named).run()
 
-    plgpu = _compat.mosaic()
-    buffers = plgpu.kernel(
-        jaxops_kernel,
-        out_type=[allocate(output, dtype, tiling) for output in fusion.outputs.values()],
-        grid=(tiling.blocks,),
-        grid_names=(_GRID,),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=_compat.interpreter() if interpret else None,
-    )(*(stored(array, tiling) for array in arrays.values()))
+    outputs = [allocate(output, dtype, tiling) for output in fusion.outputs.values()]
+    kernel = call_kernel(jaxops_kernel, outputs, _GRID, tiling.blocks, interpret, scratch.values())
+    # A profile, or a count of bytes in the HLO, cannot otherwise see inside the kernel.
+    with jax.named_scope(f"rereads_{tiling.reread_bytes}"):
+        buffers = kernel(*operands.values())
     pairs = zip(fusion.outputs.items(), buffers, strict=True)
     return {name: finish(output, buffer, tiling) for (name, output), buffer in pairs}
 
@@ -105,12 +155,14 @@ class _Block:
     """The work of one block of threads."""
 
     fusion: Fusion
+    reductions: list[tuple[_Reduction, int]]
     types: Mapping[str, jax.ShapeDtypeStruct]
     dtype: Any
     tiling: Tiling
     interpret: bool
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
+    shared: Mapping[str, Any]
 
     def run(self) -> None:
         count, block = self.tiling.tiles_per_block, lax.axis_index(_GRID)
@@ -157,13 +209,16 @@ class _Rows:
         self.in_registers: dict[Segment, dict[str, Array]] = {}
 
     def run(self, column_sums: ColumnSums) -> ColumnSums:
-        while reduction := self._next_reduction():
+        for reduction in self.block.reductions:
             self.known.append(self._reduce(*reduction, self._pending_terms))
         summed = self.block.outputs_of(Extent.ROW, Extent.SCALAR)
         column_sums = dict(column_sums)
 
         def write(segment: Segment, start: Any) -> tuple[Array, ...]:
-            results = self._evaluate(segment, start)
+            results = dict(self._evaluate(segment, start))
+            for name in self.block.fusion.row_values:  # summed below, so counted only once
+                is_first = self.block.tile(segment).index() + start == 0
+                results[name] = jnp.where(is_first, results[name], 0)
             self._write(segment, start, results, column_sums)
             return tuple(results[name] for name in summed)
 
@@ -172,14 +227,6 @@ class _Rows:
             index = self.number if tile.is_vector else self.rows
             tile.store(self.block.outputs[name], (index,), total)
         return column_sums
-
-    def _next_reduction(self) -> tuple[_Reduction, int] | None:
-        segment = self.block.tiling.segments[0]
-        try:
-            self._evaluate(segment, segment.start)  # the compiler drops this unused work
-        except _Pending as pending:
-            return pending.reduction, len(pending.terms)
-        return None
 
     def _pending_terms(self, segment: Segment, start: Any) -> tuple[Array, ...]:
         try:
@@ -251,7 +298,14 @@ class _Rows:
                 Extent.COLUMN: ((jax.ds(start, segment.width),), 1),
                 Extent.SCALAR: ((0,), None),
             }[extent(kind, block.tiling)]
-            value = tile.load(ref, where, axis)
+            shared = block.shared.get(name) if segment.shared else None
+            columns = (jax.ds(start, segment.width),)
+            if shared is not None and self.known:
+                value = tile.load(shared, columns)
+            else:
+                value = tile.load(ref, where, axis)
+                if shared is not None:
+                    shared[columns] = value
             value = tile.spread(value.astype(block.dtype) if is_float(kind) else value, axis or 0)
             values[name] = value != 0 if kind.dtype == jnp.bool_ else value
         return values

@@ -1,7 +1,7 @@
 """How the rows of a matrix are shared out among blocks and threads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxops._fusion import Fusion, Values
 from jaxops._types import is_float
@@ -13,7 +13,11 @@ BLOCK_ELEMENTS = 2048  # of an elementwise kernel
 REGISTER_VALUES = 128  # what a thread holds of a row at once, of its 255 registers
 STREAM_VALUES = 32  # per thread, array and step, of a row too wide for that
 ROWS_PER_PARTIAL_SUM = 32  # keeps the partial sums of a column small beside the matrix
-MIN_BLOCKS = 132  # the SMs of an H100
+LOADS = 32  # per thread and array, at once
+# Of an H100. Later GPUs for data centres have at least as much; the others, less shared memory.
+MIN_BLOCKS = 132  # one per SM
+SHARED_BYTES = 224 * 1024
+L2_BYTES = 50 * 2**20
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Segment:
     width: int
     repeats: int = 1
     skip: int = 0
+    shared: bool = False  # kept in shared memory between passes
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Tiling:
     segments: tuple[Segment, ...]
     tiles_per_block: int = 1
     run: int = 0  # if set, the matrix is one column, and a tile is a run of this many elements
+    reread_bytes: int = 0  # what later passes find neither in shared memory nor in the L2 cache
 
     @classmethod
     def flat(cls, size: int, run: int) -> "Tiling":
@@ -52,33 +58,61 @@ class Tiling:
     def covered_rows(self) -> int:
         return self.blocks * self.tile_rows * self.tiles_per_block
 
-    @property
-    def streams(self) -> bool:
-        return self.segments[0].repeats > 1
 
-
-def plan(fusion: Fusion, arrays: Values) -> Tiling:
+def plan(fusion: Fusion, arrays: Values, passes: int) -> Tiling:
     rows, width = fusion.shape(arrays)
     wide = [array for array in arrays.values() if array.shape[1] == width]
     column_sums = [o for o in fusion.outputs.values() if o.shape[0] == 1 < rows and o.shape[1] > 1]
     narrowest = min(p.dtype.itemsize for p in (*wide, *fusion.outputs.values()) if is_float(p))
+    live_arrays = len(wide) + len(column_sums)
+    tiling = plan_rows(rows, width, narrowest, live_arrays)
+    if column_sums and tiling.blocks < MIN_BLOCKS * ROWS_PER_PARTIAL_SUM:
+        # Each row of a tile has partial sums of its own, so with few rows take them one by one.
+        tiling = plan_rows(rows, width, narrowest, live_arrays, share_blocks=False)
+    if column_sums:
+        most = min(ROWS_PER_PARTIAL_SUM, tiling.blocks // MIN_BLOCKS)
+        tiling = replace(tiling, tiles_per_block=max(most, 1))
+
+    streamed, *others = tiling.segments
+    if streamed.repeats == 1:
+        return tiling
+    # Per row, the bytes that a block comes back to, and how often it moves them again.
+    partial_sums = 4 * width * len(column_sums) if tiling.tiles_per_block > 1 else 0
+    revisited, again = partial_sums, 2 * partial_sums
+    if passes > 1:
+        step_bytes = streamed.width * sum(a.dtype.itemsize for a in wide if a.shape[0] == rows)
+        held = min(streamed.repeats, SHARED_BYTES // step_bytes)
+        held -= streamed.repeats - held == 1  # a single step would count as held in registers
+        segments = [replace(streamed, repeats=held, shared=True)]
+        if rest := streamed.repeats - held:
+            segments.append(Segment(held * streamed.width, streamed.width, rest))
+        tiling = replace(tiling, segments=(*segments, *others))
+        revisited, again = revisited + rest * step_bytes, again + (passes - 1) * rest * step_bytes
+    # Either way an SM runs one block: its shared memory is full, or there are no more blocks.
+    cached = min(tiling.blocks, MIN_BLOCKS) * revisited <= L2_BYTES
+    return replace(tiling, reread_bytes=0 if cached else again * tiling.covered_rows)
+
+
+def plan_rows(
+    rows: int, width: int, itemsize: int, live_arrays: int = 2, share_blocks: bool = True
+) -> Tiling:
     # A load must be aligned, and every row starts a multiple of the width into the array.
-    vector = math.gcd(width, VECTOR_BYTES // narrowest)
-    budget = REGISTER_VALUES // max(len(wide) + len(column_sums), 2)
+    vector = math.gcd(width, VECTOR_BYTES // itemsize)
+    budget = REGISTER_VALUES // max(live_arrays, 2)
 
     # Rows that one warp can hold share a block; their sums then need no shared memory.
     threads = min(WARP, 2 ** ((width // vector).bit_length() - 1))
-    if width >= THREADS and (width > WARP * min(budget, 32) or rows < THREADS // threads):
+    share_blocks &= width <= WARP * min(budget, 32) and rows >= THREADS // threads
+    if width >= THREADS and not share_blocks:
         threads = THREADS
         while threads * vector > width:
             vector //= 2
 
-    tiles = 1
-    if column_sums:
-        tiles = max(1, min(ROWS_PER_PARTIAL_SUM, rows * threads // THREADS // MIN_BLOCKS))
-    run = threads * STREAM_VALUES // (2 if len(wide) + len(column_sums) > 3 else 1)
-    segments = _segments(width, threads * vector, run if width > threads * budget else None)
-    return Tiling(rows, width, threads, vector, segments, tiles)
+    # Every load has an address register of its own, so narrow ones leave room for fewer values.
+    in_registers = width <= threads * min(budget, LOADS * vector)
+    step = min(STREAM_VALUES // (2 if live_arrays > 3 else 1), LOADS // 2 * vector)
+    segments = _segments(width, threads * vector, None if in_registers else threads * step)
+    return Tiling(rows, width, threads, vector, segments)
 
 
 def _segments(width: int, unit: int, run: int | None) -> tuple[Segment, ...]:

@@ -4,11 +4,11 @@ A bare kernel has no derivative, and XLA would gather its operands onto every de
 """
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 
@@ -19,6 +19,7 @@ from jaxops._types import (
     cast,
     explicit_spec,
     free_entry,
+    is_explicitly_sharded,
     vary_over,
     varying_axes,
     with_rank,
@@ -41,7 +42,7 @@ def composable(fusion: Fusion, arrays: Values, *, interpret: bool) -> Arrays:
         outputs = {
             name: jax.ShapeDtypeStruct(
                 with_rank(output.shape, len(shape)),
-                output.dtype if output.shape == shape else fusion.dtype(arrays),
+                output.dtype if output.shape == shape or fusion.windows else fusion.dtype(arrays),
             )
             for name, output in unpacked.outputs.items()
         }
@@ -69,8 +70,8 @@ def _batchable(fusion: Fusion, arrays: Arrays, interpret: bool) -> Arrays:
 
 
 def _sharded(fusion: Fusion, arrays: Arrays, interpret: bool) -> Arrays:
-    spec = _common_spec([explicit_spec(array) for array in arrays.values()])
-    if any(spec):
+    spec = _common_spec(fusion, [explicit_spec(array) for array in arrays.values()])
+    if any(map(is_explicitly_sharded, arrays.values())):
         meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
         return _explicit(fusion, arrays, next(m for m in meshes if not m.empty), spec, interpret)
     if interpret or jax.sharding.get_abstract_mesh().manual_axes:
@@ -104,7 +105,7 @@ def _automatic(fusion: Fusion, arrays: Arrays) -> Arrays:
 
     def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
         specs = [tuple(operand.sharding.spec) for operand in operands]
-        spec = _common_spec([s + (None,) * (len(shape) - len(s)) for s in specs])
+        spec = _common_spec(fusion, [s + (None,) * (len(shape) - len(s)) for s in specs])
 
         def on_shard(*operands: Array) -> tuple[Array, ...]:
             results = _on_shard(
@@ -133,9 +134,11 @@ def _automatic(fusion: Fusion, arrays: Arrays) -> Arrays:
 
 def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, interpret: bool, arrays: Arrays) -> Arrays:
     """One device's part of the work, with the sums over broadcast axes completed across devices."""
-    local = jnp.broadcast_shapes(*(array.shape for array in arrays.values()))
+    shards = [math.prod(map(lax.axis_size, axis_names([entry]))) for entry in spec]
     outputs = {
-        name: output.update(shape=tuple(map(min, output.shape, local)))
+        name: output.update(
+            shape=tuple(-(-n // s) for n, s in zip(output.shape, shards, strict=True))
+        )
         for name, output in fusion.outputs.items()
     }
     # A row that is split between devices needs collectives, which only XLA can run.
@@ -143,18 +146,22 @@ def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, interpret: bool, arrays:
     part = replace(fusion, outputs=outputs, axis_names=across)
     results = evaluate(part, arrays) if across else _local(part, arrays, interpret)
     for name, output in fusion.outputs.items():
-        if summed := axis_names(
-            s for s, a, b in zip(spec, output.shape, shape, strict=True) if a != b
+        if name not in fusion.row_values and (
+            summed := axis_names(
+                s for s, a, b in zip(spec, output.shape, shape, strict=True) if a != b
+            )
         ):
             results[name] = lax.psum(results[name], summed)
     return results
 
 
-def _common_spec(specs: list[Spec]) -> Spec:
+def _common_spec(fusion: Fusion, specs: list[Spec]) -> Spec:
     """Per axis, the first sharding that an operand has and no earlier axis took."""
     common: list[Any] = []
     for entries in zip(*specs, strict=True):
         common.append(next((entry for entry in entries if free_entry(entry, common)), None))
+    for axis in fusion.axes if fusion.windows else ():
+        common[axis] = None  # a window may reach across any split
     return tuple(common)
 
 

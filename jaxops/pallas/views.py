@@ -10,8 +10,9 @@ from jax import Array
 
 from jaxops._fusion import Backend, Fusion, Values, evaluate
 from jaxops._packing import Packed
-from jaxops._types import Shape, sum_to_shape
-from jaxops.pallas.kernel import launch
+from jaxops._types import Shape, sum_to_shape, with_rank
+from jaxops.pallas.gather import gather_windows
+from jaxops.pallas.kernel import launch, reductions
 from jaxops.pallas.tiling import BLOCK_ELEMENTS, THREADS, Tiling, plan
 
 
@@ -52,19 +53,18 @@ def _split_last_axis(
 
 def as_matrices(fusion: Fusion, arrays: Values, interpret: bool) -> dict[str, Array]:
     """Run ``fusion``, whose arrays all have the same rank, with each as a matrix or a vector."""
+    if fusion.windows:
+        return gather_windows(fusion, arrays, interpret)
     shape = fusion.shape(arrays)
     rank, axes = len(shape), sorted(axis % len(shape) for axis in fusion.axes)
     if axes != list(range(rank - len(axes), rank)):
         return _transposed(
             fusion, arrays, [a for a in range(rank) if a not in axes] + axes, interpret
         )
-    parts = [part.shape for part in (*arrays.values(), *fusion.outputs.values())]
-    if axes:
-        split = axes[0]
-    elif all(math.prod(part) in (1, math.prod(shape)) for part in parts):
+    parts = _part_shapes(fusion, arrays)
+    if not axes and all(math.prod(part) in (1, math.prod(shape)) for part in parts):
         return _flat(fusion, arrays, interpret)
-    else:
-        split = min(range(rank + 1), key=lambda split: _split_cost(shape, parts, split))
+    split = _split(fusion, shape, parts)
 
     def matrix(part: Shape) -> Shape:
         covered = _covered(shape, part, split)
@@ -80,6 +80,28 @@ def as_matrices(fusion: Fusion, arrays: Values, interpret: bool) -> dict[str, Ar
         name: sum_to_shape(results[name].reshape(_covered(shape, o.shape, split)), o.shape)
         for name, o in fusion.outputs.items()
     }
+
+
+def needs_copies(fusion: Fusion, arrays: Values) -> bool:
+    """Whether XLA would have to transpose, broadcast or convert an operand for the kernel."""
+    if sorted(fusion.axes) != list(range(-len(fusion.axes), 0)):
+        return True
+    shape, parts = fusion.shape(arrays), _part_shapes(fusion, arrays)
+    split = _split(fusion, shape, parts)
+    partial = any(part != shape == _covered(shape, part, split) for part in parts)
+    return partial or any(array.dtype == jnp.bool_ for array in arrays.values())
+
+
+def _part_shapes(fusion: Fusion, arrays: Values) -> list[Shape]:
+    rank = len(fusion.shape(arrays))
+    return [with_rank(part.shape, rank) for part in (*arrays.values(), *fusion.outputs.values())]
+
+
+def _split(fusion: Fusion, shape: Shape, parts: list[Shape]) -> int:
+    """How many leading axes number the rows."""
+    if fusion.axes:
+        return len(shape) - len(fusion.axes)
+    return min(range(len(shape) + 1), key=lambda split: _split_cost(shape, parts, split))
 
 
 def _covered(shape: Shape, part: Shape, split: int) -> Shape:
@@ -134,13 +156,15 @@ def _by_rows(
     fusion: Fusion, arrays: Mapping[str, Array], interpret: bool, tiling: Tiling | None = None
 ) -> dict[str, Array]:
     """Whole blocks of rows in the kernel, and the few rows left over in XLA, written in place."""
-    tiling = tiling or plan(fusion, arrays)
+    tiling = tiling or plan(fusion, arrays, passes=1 + len(reductions(fusion, arrays)))
     rows, done = fusion.shape(arrays)[0], tiling.covered_rows
     if done == 0:
         return evaluate(fusion, arrays)
     results = launch(fusion, arrays, tiling, interpret)
     if done == rows:
         return results
+    # XLA would try to fuse the update below into the kernel's call, and fail to compile.
+    results = jax.lax.optimization_barrier(results)
     outputs = {
         name: output.update(shape=(min(output.shape[0], rows - done), output.shape[1]))
         for name, output in fusion.outputs.items()

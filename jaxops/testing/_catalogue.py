@@ -14,7 +14,7 @@ from jaxops.vjp.record import OPS, Draw, Op
 
 SMALL = {"batch": 4, "features": 32}
 # Enough for several blocks of every kernel, with rows and columns left over.
-RAGGED = {"batch": 36, "features": 72}
+RAGGED = {"batch": 36, "features": 136}
 
 
 def public_function(op: Op) -> Callable[..., Any]:

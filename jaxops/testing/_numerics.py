@@ -16,6 +16,7 @@ from jaxops.testing._subject import (
     assert_close,
     finite,
 )
+from jaxops.vjp.policy import interpret_forward
 
 _SEED = 7411  # unlike the seed of a sample, or the cotangent would repeat that sample
 
@@ -40,7 +41,8 @@ def compare(subject: Subject, dtype: Any) -> None:
         lambda leaf: random.uniform(-1, 1, leaf.shape).astype(dtype),
         jax.eval_shape(subject.function, *args),
     )
-    got = _pull_back(subject, subject.function, args, cotangent)
+    with interpret_forward(True):
+        got = _pull_back(subject, subject.function, args, cotangent)
     for position, gradient in got["gradient"].items():
         if gradient.dtype != dtype:
             raise AssertionError(f"gradient {position} of a {np.dtype(dtype)} is {gradient.dtype}")

@@ -23,7 +23,7 @@ def _mesh(subject: Subject, axis: str, kind: AxisType) -> tuple[Mesh, tuple[jax.
     return mesh, tuple(jax.P() if p is None else jax.P(*[None] * p, _AXIS) for p in positions)
 
 
-def _sharded(subject: Subject, axis: str, kind: AxisType) -> None:
+def sharded(subject: Subject, axis: str, kind: AxisType) -> None:
     mesh, specs = _mesh(subject, axis, kind)
     args = jax.device_put(subject.args, [jax.NamedSharding(mesh, spec) for spec in specs])
     with jax.set_mesh(mesh):
@@ -35,15 +35,15 @@ def _sharded(subject: Subject, axis: str, kind: AxisType) -> None:
 
 
 def auto_sharding(subject: Subject) -> None:
-    _sharded(subject, "batch", AxisType.Auto)
+    sharded(subject, "batch", AxisType.Auto)
 
 
 def explicit_sharding(subject: Subject) -> None:
-    _sharded(subject, "batch", AxisType.Explicit)
+    sharded(subject, "batch", AxisType.Explicit)
 
 
 def explicit_feature_sharding(subject: Subject) -> None:
-    _sharded(subject, "features", AxisType.Explicit)
+    sharded(subject, "features", AxisType.Explicit)
 
 
 def shard_map(subject: Subject) -> None:

@@ -127,10 +127,10 @@ def gather_gradient(g: Array, winners: Array, geometry: Geometry) -> Array:
         for slide, options, choice, count, axis in zip(
             geometry, lags, choices, blocks, phase_axes, strict=True
         ):
-            lag = int(options[choice]) if isinstance(choice, int) else jnp.asarray(options)[choice]
+            lag = choice * max(slide.dilation, slide.stride) // slide.stride
             shifted_g = _slice(shifted_g, slide.axis, int(options[-1]) - lag, count)
             shifted_winners = _slice(shifted_winners, slide.axis, int(options[-1]) - lag, count)
-            phases = np.arange(slide.stride).reshape(-1, *[1] * (rank - 1 - axis))
+            phases = lax.iota(jnp.int32, slide.stride).reshape(-1, *[1] * (rank - 1 - axis))
             offset = lag * slide.stride + phases
             tap = tap * slide.window + offset // slide.dilation
             is_tap &= (offset % slide.dilation == 0) & (offset < slide.span)

@@ -96,7 +96,6 @@ def _compiled(
     required = implementation is not None
     if not required and scope.implementation in op.implementations:
         implementation = scope.implementation
-    request = Request(op.name, implementation, required)
     constants = {name: value for name, value, _ in numbers}
 
     def call(operands: Values) -> Any:
@@ -106,6 +105,7 @@ def _compiled(
             values = _checked(op, {**static, **constants, **arrays}, arrays)
             if implementation == "autodiff":
                 return op.forward(values)
+            request = Request.resolve(op.name, implementation, required, arrays)
             out = _custom_vjp(op, chosen, request, static, constants, arrays)
         return require_gpu(out, request)
 
@@ -139,8 +139,8 @@ def _custom_vjp(
         call = Call(request, settings, constants, types, wanted)
         arrays = {name: primal.value for name, primal in primals.items()}
         out, kept, made = residual.save(call, {**settings, **constants, **arrays})
-        if made:
-            # Without this XLA makes the small arrays late, and keeps their large source alive.
+        if made or residual.pins_output:
+            # Without this XLA makes what is saved late, and keeps its large source alive.
             unfenced, (out, made) = out, lax.optimization_barrier((out, made))
             # A saved output must stay the very array that the next op receives.
             pairs = zip(jax.tree.leaves(unfenced), jax.tree.leaves(out), strict=True)
@@ -156,7 +156,7 @@ def _custom_vjp(
             return (dict.fromkeys(types),)
         g = require_gpu(g, request)
         # Without this XLA unpacks or recomputes early, and holds the result through the forward.
-        if residual.recomputes:
+        if residual.recomputes and not (residual.cheap_on_gpu and request.on_gpu):
             kept, made, g = lax.optimization_barrier((kept, made, g))
         elif made:
             made, g = lax.optimization_barrier((made, g))

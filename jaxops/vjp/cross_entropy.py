@@ -12,25 +12,31 @@ from jaxops._types import cast, compute_dtype, float_dtype, is_float
 from jaxops.vjp import entropy
 from jaxops.vjp.checks import is_number, reject
 from jaxops.vjp.core import apply
-from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, register
+from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, fuse_forward, register
 
 
-def _run(values: Values) -> tuple[Array, Values, Values]:
-    """The losses, the targets and the row statistics."""
-    logits, labels = values["logits"], values["labels"]
+def _run(values: Values, call: Call | None = None) -> tuple[Array, Values, Values]:
+    """The losses, the arrays that they come from, and the row statistics."""
+    logits, labels = jnp.asarray(values["logits"]), values["labels"]
     dtype = float_dtype(jnp.result_type(logits, *[labels] * is_float(labels)))
-    targets = entropy.targets(labels, logits.shape[-1], values["ignore_index"])
-    floats = {name: values[name] for name in entropy.REGULARIZERS} | {
-        "logits": cast(logits, compute_dtype(dtype))
+    arrays = {
+        name: values[name] for name in entropy.REGULARIZERS if isinstance(values[name], Array)
     }
-    statistics = entropy.losses(entropy.widened({**floats, **targets}))
-    return cast(statistics.pop("loss")[..., 0], dtype), targets, statistics
+    arrays["logits"] = cast(logits, float_dtype(logits.dtype))
+    arrays |= entropy.targets(labels, logits.shape[-1], values["ignore_index"])
+    names = ("loss", "peak", "log_total", *["mass"] * is_float(labels))
+    outputs = dict.fromkeys(
+        names, jax.ShapeDtypeStruct((*logits.shape[:-1], 1), compute_dtype(dtype))
+    )
+    settings = {name: values[name] for name in entropy.REGULARIZERS}
+    statistics = fuse_forward(
+        call, entropy.losses, settings, arrays, outputs, axes=(-1,), row_values=names
+    )
+    return cast(statistics.pop("loss")[..., 0], dtype), arrays, statistics
 
 
 def _save(call: Call, values: Values) -> Saved:
-    loss, targets, statistics = _run(values)
-    kept = {name: values[name] for name in ("logits", *entropy.REGULARIZERS) if name in call.types}
-    return Saved(loss, {**kept, **targets}, statistics)
+    return Saved(*_run(values, call))
 
 
 def _backward(call: Call, saved: Values, g: Array) -> Values:

@@ -14,7 +14,7 @@ from jaxops._types import Shape, cast, is_float
 from jaxops.vjp.checks import as_array, as_int, check_known, is_number, reject
 from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import blocked
-from jaxops.vjp.softmax import nonzero, shift
+from jaxops.vjp.softmax import nonzero
 
 IGNORED, OUT_OF_RANGE = -1, -2
 REGULARIZERS = ("label_smoothing", "z_loss")
@@ -56,6 +56,11 @@ def targets(labels: Array, count: int, ignore_index: int | None) -> dict[str, Ar
     return {"classes": classes[..., None]}
 
 
+def _shift(logits: Array, peak: Array) -> Array:
+    """``logits - peak``, taking the limit in a row that holds +inf or nothing but -inf."""
+    return select(logits == jnp.inf, 0, logits - select(peak == -jnp.inf, 0, peak))
+
+
 def _distribution(backend: Backend, values: Values) -> tuple[Array, Array]:
     """The target probabilities before and after smoothing."""
     if "classes" in values:
@@ -81,7 +86,7 @@ def losses(values: Values) -> dict[str, Array]:
     if "classes" in values:
         logits = blocked(logits, values["classes"] == IGNORED)
     peak = backend.max(logits)
-    shifted, (_, target) = shift(logits, peak), _distribution(backend, values)
+    shifted, (_, target) = _shift(logits, peak), _distribution(backend, values)
     # A class with no weight may have a logit of -inf.
     weighted = target * blocked(shifted, (target == 0) & (shifted == -jnp.inf))
     total, picked, *mass = backend.sum(jnp.exp(shifted), weighted, *[target] * ("labels" in values))
@@ -104,7 +109,7 @@ def widened(values: Values) -> dict[str, Any]:
 def gradients(values: Values) -> dict[str, Array]:
     """Per logit, from ``g`` and the statistics of its row; scalars' gradients are their sums."""
     backend, g = values["backend"], values["g"]
-    surprise = values["log_total"] - shift(values["logits"], values["peak"])
+    surprise = values["log_total"] - _shift(values["logits"], values["peak"])
     probability, (given, target) = jnp.exp(-surprise), _distribution(backend, values)
     smoothing, z_loss = (values[name] for name in REGULARIZERS)
     pull, slopes = values.get("mass", 1), {}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._compat import bound_axes
-from jaxops._fusion import Backend, Values, XlaBackend
+from jaxops._fusion import Backend, Values
 from jaxops._types import (
     Shape,
     cast,
@@ -22,7 +22,7 @@ from jaxops._types import (
 )
 from jaxops.vjp.checks import broadcasts_to, reject
 from jaxops.vjp.maths import select
-from jaxops.vjp.record import Call, Residual, Saved
+from jaxops.vjp.record import Call, Residual, Saved, fuse_forward
 
 _PARAMETERS = ("scale", "bias")
 
@@ -75,44 +75,59 @@ class Layout:
             reject(op, "epsilon", "a scalar", f"shape {jnp.shape(values['epsilon'])}")
 
 
-def _normalize(layout: Layout, operands: Values) -> tuple[Any, dict[str, Array]]:
+def _standardize(values: Values) -> Values:
+    backend, centered, results = values["backend"], values["x"], {}
+    if values["layout"].centers:
+        # In a pass of its own: mean(x²) - mean(x)² cancels when the mean is large.
+        (results["mean"],) = _means(backend, centered)
+        centered = centered - results["mean"]
+    results["inverse"] = lax.rsqrt(_means(backend, centered * centered)[0] + values["epsilon"])
+    out = centered * results["inverse"] * _or(values["scale"], 1.0) + _or(values["bias"], 0.0)
+    return results | {"out": out}
+
+
+def _normalize(call: Call | None, values: Values, arrays: Values) -> tuple[Any, dict[str, Array]]:
     """The op's result, and the statistics that its backward pass reads."""
-    shape = operands["x"].shape
-    dtype = float_dtype(
-        jnp.result_type(*(a for n, a in operands.items() if n != "epsilon" and a is not None))
+    layout, shape = values["layout"], arrays["x"].shape
+    dtype = float_dtype(jnp.result_type(*(a for n, a in arrays.items() if n != "epsilon")))
+    arrays = layout.viewed(arrays, shape)
+    x = arrays["x"] = cast(arrays["x"], float_dtype(arrays["x"].dtype))
+    rows = tuple(1 if axis in layout.reduced else x.shape[axis] for axis in range(-x.ndim, 0))
+    names = ("mean", "inverse") if layout.centers else ("inverse",)
+    outputs = dict.fromkeys(names, jax.ShapeDtypeStruct(rows, compute_dtype(dtype)))
+    statistics = fuse_forward(
+        call,
+        _standardize,
+        values,
+        arrays,
+        outputs | {"out": jax.ShapeDtypeStruct(x.shape, dtype)},
+        axes=layout.reduced,
+        axis_names=layout.axis_names,
+        row_values=names,
     )
-    known = {n: cast(a, compute_dtype(dtype)) for n, a in layout.viewed(operands, shape).items()}
-    x, statistics = known["x"], {}
-    backend = XlaBackend(x.shape, layout.reduced, layout.axis_names)
-    centered = x
-    if layout.centers:  # in a pass of its own: mean(x²) - mean(x)² cancels when the mean is large
-        statistics["mean"] = _means(backend, x)[0]
-        centered = x - statistics["mean"]
-    squares = centered * centered
-    statistics["inverse"] = lax.rsqrt(_means(backend, squares)[0] + known["epsilon"])
-    out = centered * statistics["inverse"] * known.get("scale", 1) + known.get("bias", 0)
-    out = cast(out, dtype).reshape(shape)
-    if layout.returns_statistics:
-        # Under a vmap over scale alone, JAX would count the cotangent of an unbatched output once
-        # per example. This empty dependence on out, which XLA removes, batches them all alike.
-        tie = (out[..., None][..., :0] > 0).any()
-        moments = (term.mean(layout.reduced) for term in (x, squares))
-        return (out, *(select(tie, moment, moment) for moment in moments)), statistics
-    return out, statistics
+    out = statistics.pop("out").reshape(shape)
+    if not layout.returns_statistics:
+        return out, statistics
+    # Under a vmap over scale alone, JAX would count the cotangent of an unbatched output once per
+    # example. This empty dependence on out, which XLA removes, batches all outputs alike.
+    tie = (out[..., None][..., :0] > 0).any()
+    x = cast(x, compute_dtype(dtype))
+    moments = (term.mean(layout.reduced) for term in (x, jnp.square(x - statistics["mean"])))
+    return (out, *(select(tie, moment, moment) for moment in moments)), statistics
 
 
 def _means(backend: Backend, *terms: Array) -> list[Array]:
     return [total / backend.count for total in backend.sum(*terms)]
 
 
-def _run(values: Values) -> tuple[Any, dict[str, Array]]:
-    layout, operands = values["layout"], {n: values[n] for n in ("x", *_PARAMETERS, "epsilon")}
-    function = functools.partial(_normalize, layout)
-    if layout.groups is None:
-        return function(operands)
+def _run(values: Values, call: Call | None = None) -> tuple[Any, dict[str, Array]]:
+    arrays = {n: values[n] for n in ("x", *_PARAMETERS, "epsilon") if isinstance(values[n], Array)}
+    function = functools.partial(_normalize, call, values)
+    if values["layout"].groups is None:
+        return function(arrays)
     # A group may straddle devices, which JAX cannot express as the sharding of a reshape.
     spec = explicit_spec(values["x"])
-    return with_auto_sharding(function, operands, out_specs=(jax.P(*spec), jax.P(*spec[:-1][:1])))
+    return with_auto_sharding(function, arrays, out_specs=(jax.P(*spec), jax.P(*spec[:-1][:1])))
 
 
 def forward(values: Values) -> Any:
@@ -124,12 +139,12 @@ def _arrays(call: Call, values: Values, *names: str) -> dict[str, Array]:
 
 
 def _save_input(call: Call, values: Values) -> Saved:
-    out, statistics = _run(values)
+    out, statistics = _run(values, call)
     return Saved(out, _arrays(call, values, "x", "scale"), statistics)
 
 
 def _save_output(call: Call, values: Values) -> Saved:
-    out, statistics = _run(values)
+    out, statistics = _run(values, call)
     kept = {"out": jax.tree.leaves(out)[0], **_arrays(call, values, *_PARAMETERS)}
     return Saved(out, kept, {"inverse": statistics["inverse"]})
 
@@ -183,7 +198,11 @@ def _backward(call: Call, saved: Values, g: Any) -> Values:
         }
         formula = functools.partial(_gradients, dtype)
         results = call.fuse(
-            formula, layout.viewed(arrays, shape), outputs, layout.reduced, layout.axis_names
+            formula,
+            layout.viewed(arrays, shape),
+            outputs,
+            axes=layout.reduced,
+            axis_names=layout.axis_names,
         )
         return {name: result.reshape(call.types[name].shape) for name, result in results.items()}
 

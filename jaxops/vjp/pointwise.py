@@ -61,6 +61,7 @@ class Pointwise:
                 functools.partial(self._save, rule),
                 functools.partial(self._backward, rule),
                 recomputes=name in ("input", "key"),
+                cheap_on_gpu=self.branch is None,
                 error_bounds=rule.error_bounds,
             )
             for name, rule in self.rules.items()

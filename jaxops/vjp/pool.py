@@ -1,7 +1,10 @@
 """Max pooling that saves which tap of each window won."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -26,7 +29,7 @@ def _save_indices(call: Call, values: Values) -> Saved:
 
 
 def _from_indices(call: Call, saved: Values, g: Array) -> Values:
-    return {"inputs": gather_gradient(g, saved["winners"].unpack(), call.settings["geometry"])}
+    return _gather(call, g, saved["winners"].unpack())
 
 
 def _save_input(call: Call, values: Values) -> Saved:
@@ -34,8 +37,38 @@ def _save_input(call: Call, values: Values) -> Saved:
 
 
 def _from_input(call: Call, saved: Values, g: Array) -> Values:
-    geometry = call.settings["geometry"]
-    return {"inputs": gather_gradient(g, max_and_argmax(saved["inputs"], geometry)[1], geometry)}
+    return _gather(call, g, max_and_argmax(saved["inputs"], call.settings["geometry"])[1])
+
+
+def _gather(call: Call, g: Array, winners: Array) -> Values:
+    geometry, inputs = call.settings["geometry"], call.types["inputs"]
+    if not call.request.names_kernel or g.size == 0:
+        return {"inputs": gather_gradient(g, winners, geometry)}
+    # For the kernel, channels come last, and windows and positions each get one axis.
+    rank = len(geometry)
+    channel = -1 if geometry[-1].axis == -2 else -rank - 1
+    moved = tuple(replace(slide, axis=axis) for axis, slide in enumerate(geometry, -rank - 1))
+    batch, channels = g.shape[: -rank - 1], g.shape[channel]
+
+    def flat(array: Array) -> Array:
+        return lax.collapse(array, array.ndim - rank - 1, array.ndim - 1)
+
+    def spatial(array: Array, sizes: list[int]) -> Array:
+        return array.reshape(*array.shape[:-2], *sizes, array.shape[-1])
+
+    def formula(values: Values) -> Values:
+        pair = jnp.broadcast_arrays(values["g"], values["codes"])
+        g, codes = (spatial(array[..., 0, :], [slide.outputs for slide in moved]) for array in pair)
+        return {"inputs": flat(gather_gradient(g, codes, moved))[..., None, :, :]}
+
+    arrays = {
+        n: flat(jnp.moveaxis(a, channel, -1))[..., None, :]
+        for n, a in (("g", g), ("codes", winners))
+    }
+    sizes = [slide.size for slide in moved]
+    output = jax.ShapeDtypeStruct((*batch, 1, math.prod(sizes), channels), inputs.dtype)
+    result = call.fuse(formula, arrays, {"inputs": output}, axes=(-3, -2), windows=moved)["inputs"]
+    return {"inputs": jnp.moveaxis(spatial(result[..., 0, :, :], sizes), -1, channel)}
 
 
 def _check(values: Values) -> None:
@@ -86,7 +119,6 @@ _MAX_POOL = register(
             {"inputs": _IMAGES, "window_shape": (2, 2), "strides": (2, 2)},
             {"inputs": _IMAGES, "window_shape": (3, 3), "strides": (2, 2), "padding": "SAME"},
         ],
-        has_kernel=False,
     )
 )
 

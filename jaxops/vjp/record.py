@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jaxops._fusion import Backend, Fusion, Values
+from jaxops._fusion import Backend, Fusion, Values, evaluate
 from jaxops.pallas import Request, run
+from jaxops.vjp import policy
 
 Formula = Callable[..., Any]
 
@@ -48,17 +50,50 @@ class Call:
         formula: Callable[[Values], Mapping[str, Array]],
         arrays: Values,
         outputs: Mapping[str, jax.ShapeDtypeStruct] | None = None,
-        axes: tuple[int, ...] = (),
-        axis_names: tuple[Any, ...] = (),
+        *,
+        stage: str = "backward",
+        **structure: Any,
     ) -> dict[str, Array]:
-        """Run ``formula`` in XLA or in a kernel. The outputs default to the wanted gradients."""
+        """Run ``formula`` in XLA or in a kernel. The outputs default to the wanted gradients.
 
-        def with_settings(backend: Backend, values: Values) -> Mapping[str, Array]:
-            return formula({**self.settings, **values, "backend": backend})
-
+        ``structure`` holds further fields of the ``Fusion``.
+        """
         outputs = self.like(*self.wanted) if outputs is None else outputs
-        fusion = Fusion(with_settings, outputs, axes, self.constants, axis_names)
-        return run(fusion, arrays, self.request)
+        fusion = bind(formula, self.settings, self.constants, outputs, **structure)
+        shape = fusion.shape(arrays)
+        suits = policy.suits(self.request.op, stage, fusion, shape)
+        hidden = self.request.implementation == "interpret" and not policy.interpret_forward.value
+        if stage == "forward" and (hidden or not suits):
+            return evaluate(fusion, arrays)
+        return run(fusion, arrays, self.request, suits and math.prod(shape) >= policy.MIN_ELEMENTS)
+
+
+def bind(
+    formula: Callable[[Values], Mapping[str, Array]],
+    settings: Values,
+    constants: Values,
+    outputs: Values,
+    **structure: Any,
+) -> Fusion:
+    def with_settings(backend: Backend, values: Values) -> Mapping[str, Array]:
+        return formula({**settings, **values, "backend": backend})
+
+    return Fusion(with_settings, outputs, constants=constants, **structure)
+
+
+def fuse_forward(
+    call: Call | None,
+    formula: Callable[[Values], Mapping[str, Array]],
+    values: Values,
+    arrays: Values,
+    outputs: Values,
+    **structure: Any,
+) -> dict[str, Array]:
+    """A forward pass. Only a differentiated one, which has a ``call``, may run in a kernel."""
+    if call is not None:
+        return call.fuse(formula, arrays, outputs, stage="forward", **structure)
+    static = {name: value for name, value in values.items() if name not in arrays}
+    return evaluate(bind(formula, static, {}, outputs, **structure), arrays)
 
 
 class Saved(NamedTuple):
@@ -76,6 +111,10 @@ class Residual:
     save: Callable[[Call, Values], Saved]  # from the operands and settings
     backward: Callable[[Call, Values, Any], Mapping[str, Array]]  # from what was saved, and g
     recomputes: bool = False  # the backward repeats forward work, which XLA would rather keep
+    cheap_on_gpu: bool = False  # there XLA repeats that work of its own accord
+    pins_output: bool = (
+        False  # XLA would otherwise keep the input as well, to make the output again
+    )
     error_bounds: Mapping[str, float] = field(default_factory=dict)  # on the slope, by dtype
 
     @property

@@ -1,14 +1,16 @@
 """Softmax and log-softmax."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._fusion import Backend, Fusion, Values, evaluate
+from jaxops._fusion import Backend, Values
+from jaxops._options import preferences
 from jaxops._types import cast, float_dtype
 from jaxops.vjp.checks import (
     as_array,
@@ -27,14 +29,10 @@ from jaxops.vjp.record import (
     Residual,
     Saved,
     call_by_name,
+    fuse_forward,
     reads,
     register,
 )
-
-
-def shift(x: Array, peak: Array) -> Array:
-    """``x - peak``, taking the limit in a row that holds +inf or nothing but -inf."""
-    return select(x == jnp.inf, 0, x - select(peak == -jnp.inf, 0, peak))
 
 
 def nonzero(total: Array) -> Array:
@@ -46,37 +44,44 @@ def _masked(x: Array, where: Array | None, fill: float) -> Array:
     return x if where is None else select(where, x, fill)
 
 
+# The forward passes deal with infinities by arithmetic: a select on a row's maximum or sum would
+# stop XLA from making one GPU kernel of the row.
 def _shifted(backend: Backend, x: Array, where: Array | None) -> Array:
-    x = _masked(x, where, -jnp.inf)
-    return shift(x, backend.max(x))
+    largest = float(jnp.finfo(x.dtype).max)
+    x = jnp.minimum(_masked(x, where, -jnp.inf), largest)
+    return x - jnp.maximum(backend.max(x), -largest)
+
+
+def _total(backend: Backend, weights: Array) -> Array:
+    """The row's sum. It is at least 1, or else the row is all -inf and it is merely not 0."""
+    return backend.sum(weights)[0] + math.sqrt(jnp.finfo(weights.dtype).tiny)
 
 
 def _softmax(backend: Backend, x: Array, where: Array | None) -> Array:
     weights = jnp.exp(_shifted(backend, x, where))
-    (total,) = backend.sum(weights)
-    return _masked(weights * (1 / nonzero(total)), where, 0)
+    return _masked(weights / _total(backend, weights), where, 0)
 
 
 def _log_softmax(backend: Backend, x: Array, where: Array | None) -> Array:
     # The maximum and the logarithm stay apart: added, the maximum can swallow the other.
     shifted = _shifted(backend, x, where)
-    (total,) = backend.sum(jnp.exp(shifted))
-    return _masked(select(total == 0, -jnp.inf, shifted - jnp.log(nonzero(total))), where, -jnp.inf)
+    return _masked(shifted - jnp.log(_total(backend, jnp.exp(shifted))), where, -jnp.inf)
 
 
-# Both gradients take weights proportional to the probabilities and normalise them again. That
+# With ``normalizes``, ``out`` need only be proportional to the probabilities. Normalising again
 # removes most of the error of a saved 16-bit output, and lets the input share the formula.
-def _softmax_gradient(backend: Backend, g: Array, out: Array) -> Array:
-    dead = out == 0
-    g = blocked(g, dead)
-    total, weighted = backend.sum(out, g * out)
+def _softmax_gradient(backend: Backend, g: Array, out: Array, normalizes: bool) -> Array:
+    g = blocked(g, out == 0)
+    if not normalizes:
+        return out * (g - backend.sum(g * out)[0])
+    weighted, total = backend.sum(g * out, out)
     inverse = 1 / nonzero(total)
-    return blocked(out * inverse * (g - weighted * inverse), dead)
+    return out * inverse * (g - weighted * inverse)
 
 
 def _log_softmax_gradient(backend: Backend, g: Array, out: Array, where: Array | None) -> Array:
     g, weights = _masked(g, where, 0), jnp.exp(out)
-    total, g_total = backend.sum(weights, g)
+    total, g_total = backend.sum(weights, g)  # a total of 0 marks a row with nothing left
     return _masked(blocked(g - weights * (g_total / nonzero(total)), total == 0), where, 0)
 
 
@@ -84,31 +89,43 @@ def _declare(name: str, value: Formula, from_output: Formula, from_input: Formul
     def arrays(values: Values) -> dict[str, Array]:
         return {key: values[key] for key in ("x", "where") if values[key] is not None}
 
-    def output(values: Values) -> dict[str, jax.ShapeDtypeStruct]:
-        return {"out": jax.ShapeDtypeStruct(values["x"].shape, float_dtype(values["x"].dtype))}
-
-    def forward(values: Values) -> Array:
-        def formula(backend: Backend, known: Values) -> Values:
-            return {"out": value(backend, known["x"], known.get("where"))}
-
+    def forward(values: Values, call: Call | None = None) -> Array:
         x = cast(values["x"], float_dtype(values["x"].dtype))
-        fusion = Fusion(formula, output(values), values["axes"])
-        return evaluate(fusion, arrays(values) | {"x": x})["out"]
+        out = fuse_forward(
+            call,
+            lambda known: {"out": call_by_name(value, known)},
+            values,
+            arrays(values) | {"x": x},
+            {"out": jax.ShapeDtypeStruct(x.shape, x.dtype)},
+            axes=values["axes"],
+        )["out"]
+        if not values["autodiff"]:
+            return out
+        # Changes no value, but gives JAX's own gradient the zeros that the rules give.
+        empty = (_masked(x, values["where"], -jnp.inf) == -jnp.inf).all(
+            values["axes"], keepdims=True
+        )
+        return select(
+            empty | (out == 0) if name == "softmax" else empty, lax.stop_gradient(out), out
+        )
 
     def residual(gradient: Formula) -> Residual:
         def save(call: Call, values: Values) -> Saved:
-            out = forward(values)
+            out = forward(values, call)
             available = arrays(values) | {"out": out}
             return Saved(out, {k: v for k, v in available.items() if k in reads(gradient)}, {})
 
         def backward(call: Call, saved: Values, g: Array) -> Values:
+            is_narrow = g.dtype.itemsize < 4
             return call.fuse(
-                lambda known: {"x": call_by_name(gradient, known)},
+                lambda known: {"x": call_by_name(gradient, {**known, "normalizes": is_narrow})},
                 {**saved, "g": g},
                 axes=call.settings["axes"],
             )
 
-        return Residual(save, backward, recomputes="x" in reads(gradient))
+        return Residual(
+            save, backward, recomputes="x" in reads(gradient), pins_output="out" in reads(gradient)
+        )
 
     def check(values: Values) -> None:
         if (where := values["where"]) is not None:
@@ -136,7 +153,8 @@ def _apply(
         "x": as_array(op.name, "x", x),
         "where": None if where is None else as_array(op.name, "where", where),
     }
-    return apply(op, operands, residual, implementation, axes=axes)
+    autodiff = (implementation or preferences().implementation) == "autodiff"
+    return apply(op, operands, residual, implementation, axes=axes, autodiff=autodiff)
 
 
 _SOFTMAX = _declare(
@@ -144,7 +162,7 @@ _SOFTMAX = _declare(
     _softmax,
     _softmax_gradient,
     lambda backend, g, x, where: _softmax_gradient(
-        backend, g, _masked(jnp.exp(_shifted(backend, x, where)), where, 0)
+        backend, g, jnp.exp(_shifted(backend, x, where)), True
     ),
 )
 

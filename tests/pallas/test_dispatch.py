@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops._compiler import lower_for
+from jaxops._compiler import devices, lower_for
 
 X = jax.ShapeDtypeStruct((16, 256), jnp.float32)
 
@@ -40,3 +40,53 @@ def test_symbolic_shapes_are_refused():
     symbolic = X.update(shape=jax.export.symbolic_shape("batch, 256"))
     with pytest.raises(ValueError, match=r"needs static shapes; got \(batch, 256\)"):
         jax.export.export(jax.jit(gradient(implementation="interpret")))(symbolic)
+
+
+LARGE = jax.ShapeDtypeStruct((2048, 4096), jnp.bfloat16)
+
+
+def softmax_gradient(**options):
+    return jax.grad(lambda x: jnp.square(jaxops.softmax(x, **options)).sum())
+
+
+@pytest.mark.parametrize(
+    ("target", "function", "x", "expected"),
+    [
+        ("h100", softmax_gradient(), LARGE, True),
+        ("h100", softmax_gradient(), X, False),
+        ("h100", softmax_gradient(axis=0), LARGE, False),
+        ("h100", softmax_gradient(implementation="xla"), LARGE, False),
+        ("h100", gradient(), LARGE, False),
+        ("h100", jaxops.softmax, LARGE, False),
+        ("a100", softmax_gradient(), LARGE, False),
+        ("cpu", softmax_gradient(), LARGE, False),
+    ],
+    ids=["rows", "small", "transposed", "off", "elementwise", "undifferentiated", "a100", "cpu"],
+)
+def test_the_default_takes_a_kernel_only_where_it_pays(target, function, x, expected, gpu_compiler):
+    assert ("mosaic_gpu" in lower_for(target, function, x).as_text()) == expected
+
+
+def test_a_scope_turns_the_kernels_off(gpu_compiler):
+    with jaxops.options(implementation="xla"):
+        assert "mosaic_gpu" not in lower_for("h100", softmax_gradient(), LARGE).as_text()
+
+
+@pytest.mark.parametrize("told", ["default device", "mesh", "single device"])
+def test_an_a100_never_gets_a_kernel(told, gpu_compiler):
+    """Compiling Hopper code for it would abort the process."""
+    (device,) = devices("a100")
+
+    def compile_(function):
+        if told == "default device":
+            return lower_for("a100", function, LARGE).compile()
+        sharding = jax.sharding.SingleDeviceSharding(device)
+        if told == "mesh":
+            sharding = jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P())
+        return jax.jit(function).lower(LARGE.update(sharding=sharding)).compile()
+
+    with pytest.raises(ValueError, match=r"needs compute capability 9\.0 or more; got NVIDIA A100"):
+        compile_(softmax_gradient(implementation="pallas"))
+    if jax.default_backend() == "cpu":
+        with jaxops.options(implementation="pallas"):
+            assert "mosaic_gpu" not in compile_(softmax_gradient()).as_text()

@@ -1,0 +1,237 @@
+"""Stock JAX, our XLA path and our kernels on a GPU: ``python -m benchmarks.gpu``.
+
+Without a GPU this compiles for an H100 and counts. With one it also measures time.
+"""
+
+import argparse
+import functools
+import importlib.util
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from rich.console import Console
+from rich.progress import track
+
+import jaxops
+from benchmarks.tables import markdown, publish
+from benchmarks.traffic import MachineCode, Traffic, machine_code, traffic
+from jaxops import _compat
+from jaxops._compiler import devices, lower_for
+from jaxops.pallas import available_kernel
+from jaxops.vjp.record import OPS
+
+CONTENDERS = ("stock", "xla", "pallas", "default")
+WIDTHS = (128, 777, 1000, 4096, 8192, 32768, 50257, 131072)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    shape: tuple[int, ...]
+    arguments: dict[str, Any] = field(default_factory=dict)
+    dtype: Any = jnp.bfloat16
+    per_channel: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.op} {'×'.join(map(str, self.shape))}" + ", per channel" * self.per_channel
+
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        """The floating arguments, then the labels if there are any."""
+        others = {
+            "layer_norm": [self.shape[-1:]] * 2,
+            "rms_norm": [self.shape[-1:]],
+            "gated": [self.shape],
+            "lsq_quantize": [self.shape[-1:] if self.per_channel else ()],
+        }.get(self.op, [])
+        labels = [jax.ShapeDtypeStruct(self.shape[:-1], jnp.int32)] * (self.op == "cross_entropy")
+        return [jax.ShapeDtypeStruct(shape, self.dtype) for shape in (self.shape, *others)] + labels
+
+    def function(self, contender: str) -> Callable[..., Any]:
+        if contender == "stock":
+            stock = OPS[self.op].stock
+            named = (lambda gate, up: stock(gate=gate, up=up)) if self.op == "gated" else stock
+            return functools.partial(named, **self.arguments)
+        implementation = None if contender == "default" else contender
+        return functools.partial(
+            getattr(jaxops, self.op), **self.arguments, implementation=implementation
+        )
+
+    def forward(self, contender: str) -> Callable[..., Any]:
+        count = sum(jnp.issubdtype(t.dtype, jnp.floating) for t in self.types())
+        function = self.function(contender)
+        return lambda *args: jax.vjp(
+            lambda *floats: function(*floats, *args[count:]), *args[:count]
+        )
+
+    def step(self, contender: str) -> Callable[..., Any]:
+        def forward_and_backward(g: Any, *args: Any) -> Any:
+            out, pullback = self.forward(contender)(*args)
+            return out, pullback(g)
+
+        return forward_and_backward
+
+    def cotangent(self) -> jax.ShapeDtypeStruct:
+        return jax.eval_shape(self.function("xla"), *self.types())
+
+    def floors(self) -> tuple[int, int]:
+        """The least bytes for a backward pass from our residual, and for both passes apart."""
+        out, pullback = jax.eval_shape(self.forward("xla"), *self.types())
+        inputs, saved = _size(self.types()), _size(pullback)
+        made = _size([s for s in jax.tree.leaves(pullback) if s.dtype == jnp.uint8])
+        backward = saved + _size(out) + inputs
+        return backward, inputs + _size(out) + made + backward
+
+
+def _size(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def cases() -> Iterator[Case]:
+    for op in ("softmax", "log_softmax", "cross_entropy", "layer_norm", "rms_norm"):
+        for width in WIDTHS:
+            yield Case(op, (max(4096, 2 ** (25 - width.bit_length())), width))
+    for op in ("relu", "gelu", "tanh", "gated"):
+        yield Case(op, (4096, 4096))
+    yield Case("gelu", (4099, 777))
+    for per_channel in (False, True):
+        yield Case("lsq_quantize", (4096, 4096), {"qmin": -8, "qmax": 7}, per_channel=per_channel)
+    yield Case(
+        "max_pool",
+        (32, 112, 112, 64),
+        {"window_shape": (3, 3), "strides": (2, 2), "padding": "SAME"},
+    )
+
+
+def compiled(function: Callable[..., Any], *types: Any) -> tuple[Traffic, MachineCode | None]:
+    """Compile for the present GPU, or else for an H100."""
+    _compat.mosaic()  # its import sets a variable that restoring the environment would drop
+    with tempfile.TemporaryDirectory() as dump:
+        flags = {"TO": dump, "PTXAS": "1", "SASS": "1"}
+        with mock.patch.dict(os.environ, {f"MOSAIC_GPU_DUMP_{k}": v for k, v in flags.items()}):
+            if available_kernel() == "pallas":
+                program = jax.jit(function).lower(*types).compile()
+            else:
+                program = lower_for("h100", function, *types).compile()
+        return traffic(program.as_text() or ""), machine_code(Path(dump))
+
+
+def backward_alone(case: Case, contender: str) -> tuple[Traffic, MachineCode | None]:
+    with jax.default_device(_device()):
+        out, pullback = jax.eval_shape(case.forward(contender), *case.types())
+    return compiled(lambda pullback, g: pullback(g), pullback, out)
+
+
+def both_passes(case: Case, contender: str) -> tuple[Traffic, MachineCode | None]:
+    out = jax.eval_shape(case.function(contender), *case.types())
+    return compiled(case.step(contender), out, *case.types())
+
+
+def _device() -> Any:
+    return jax.devices()[0] if available_kernel() == "pallas" else devices("h100")[0]
+
+
+def counted_row(case: Case) -> list[str]:
+    backward = [backward_alone(case, contender) for contender in CONTENDERS[:3]]
+    both = [both_passes(case, contender) for contender in CONTENDERS]
+    codes = [code for _, code in backward + both if code]
+    return [
+        str(case),
+        *(
+            f"{moved.bytes / floor:.2f} ({moved.launches})"
+            for results, floor in zip((backward, both), case.floors(), strict=True)
+            for moved, _ in results
+        ),
+        str(max(code.registers for code in codes)),
+        str(max(code.spilled_bytes for code in codes)),
+        str(min(code.widest_load for code in codes) or "?"),
+    ]
+
+
+def seconds(run: Callable[[], Any], wait: Callable[[Any], Any], calls: int) -> float:
+    """The median time of one call, when ``calls`` of them are queued together."""
+    samples = []
+    for _ in range(6):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = run()
+        wait(result)
+        samples.append((time.perf_counter() - start) / calls)
+    return statistics.median(samples[1:])
+
+
+def _torch_step(
+    case: Case, g: Any, args: list[Any]
+) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    if importlib.util.find_spec("torch") is None:
+        return None
+    torch = importlib.import_module("torch")
+    on_gpu, nn = jax.default_backend() == "gpu", torch.nn.functional
+    function = {
+        "softmax": lambda x: nn.softmax(x, -1),
+        "log_softmax": lambda x: nn.log_softmax(x, -1),
+        "cross_entropy": lambda x, labels: nn.cross_entropy(x, labels.long(), reduction="none"),
+        "layer_norm": lambda x, scale, bias: nn.layer_norm(x, scale.shape, scale, bias),
+        "rms_norm": lambda x, scale: nn.rms_norm(x, scale.shape, scale),
+        "relu": nn.relu,
+        "gelu": lambda x: nn.gelu(x, approximate="tanh"),
+        "tanh": torch.tanh,
+        "gated": lambda gate, up: nn.silu(gate) * up,
+    }.get(case.op)
+    if function is None or (on_gpu and not torch.cuda.is_available()):
+        return None
+    g, *tensors = (torch.from_dlpack(array) for array in (g, *args))
+    floats = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
+    return (
+        lambda: torch.autograd.grad(function(*tensors), floats, g),
+        lambda _: torch.cuda.synchronize() if on_gpu else None,
+    )
+
+
+def timed_row(case: Case, contenders: tuple[str, ...] = CONTENDERS, calls: int = 20) -> list[str]:
+    """Microseconds for both passes, and the floor's bytes in that time as a share of a copy's."""
+
+    def filled(seed: int, like: Any) -> Any:
+        values = jax.random.uniform(jax.random.key(seed), like.shape, minval=0.1, maxval=4)
+        return values.astype(like.dtype)
+
+    g, *args = (filled(seed, like) for seed, like in enumerate([case.cotangent(), *case.types()]))
+    copy = functools.partial(jax.jit(jnp.negative), args[0])
+    bandwidth = 2 * args[0].nbytes / seconds(copy, jax.block_until_ready, calls)
+    runs: list[Any] = []
+    for contender in contenders:
+        out = jax.eval_shape(case.function(contender), *args)
+        step = functools.partial(jax.jit(case.step(contender)), g.astype(out.dtype), *args)
+        runs.append((step, jax.block_until_ready))
+    times = [run and seconds(run[0], run[1], calls) for run in [*runs, _torch_step(case, g, args)]]
+    floor = case.floors()[1] / bandwidth
+    return [str(case), *(f"{t * 1e6:.0f} ({floor / t:.0%})" if t else "-" for t in times)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--only", default="", help="the cases whose name contains this text")
+    group.add_argument("--write", action="store_true", help="update docs/gpu.md")
+    arguments = parser.parse_args()
+    chosen = [case for case in cases() if arguments.only in str(case)]
+    header = ["Case", "Backward: stock", "XLA", "kernel", "Both: stock", "XLA", "kernel", "default"]
+    header += ["Registers", "Spilled bytes", "Widest load"]
+    rows = [counted_row(case) for case in track(chosen, "Compiling", console=Console(stderr=True))]
+    publish("gpu.md", "traffic", markdown(header, rows), arguments.write)
+    if available_kernel() == "pallas":
+        print(f"Microseconds, and share of a copy's bandwidth, on {jax.devices()[0].device_kind}")
+        print(markdown(["Case", *CONTENDERS, "PyTorch"], map(timed_row, chosen)))
+
+
+if __name__ == "__main__":
+    main()

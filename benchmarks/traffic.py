@@ -1,0 +1,122 @@
+"""What a program compiled for a GPU launches, moves and asks of the registers."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_INSTRUCTION = re.compile(r"\s*(ROOT )?(%\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(.*)")
+_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+))\[([\d,]*)\]")
+_FREE = {
+    "parameter",
+    "constant",
+    "bitcast",
+    "tuple",
+    "get-tuple-element",
+    "opt-barrier",
+    "fusion-done",
+}
+
+
+@dataclass(frozen=True)
+class _Instruction:
+    opcode: str
+    size: int
+    operands: list[str]
+    attributes: str
+
+
+Computation = dict[str, _Instruction]  # in order; the root is last
+
+
+@dataclass(frozen=True)
+class Traffic:
+    launches: int
+    bytes: int
+
+
+def traffic(hlo: str) -> Traffic:
+    """Count the operands and results of each launch in optimised HLO, and our kernels' re-reads."""
+    computations = _parse(hlo)
+    entry = computations["ENTRY"]
+    launches = [instruction for instruction in entry.values() if instruction.opcode not in _FREE]
+    total = 0
+    for launch in launches:
+        if launch.opcode in ("while", "conditional", "call"):
+            raise NotImplementedError(f"cannot count the traffic of a {launch.opcode}")
+        if called := re.search(r"calls=(%[\w.-]+)", launch.attributes):
+            total += _fusion_bytes(computations[called[1]])
+        else:
+            total += launch.size + sum(entry[name].size for name in set(launch.operands))
+            total += sum(map(int, re.findall(r"rereads_(\d+)", launch.attributes)[:1]))
+    return Traffic(len(launches), total)
+
+
+def _fusion_bytes(fusion: Computation) -> int:
+    """A slice reads only its part, and an update in place writes only its part."""
+
+    def read(name: str) -> int:
+        total = 0
+        for user_name, user in fusion.items():
+            if name not in user.operands:
+                continue
+            if user.opcode == "bitcast":
+                total += read(user_name)
+            elif user.opcode in ("slice", "dynamic-slice"):
+                total += user.size
+            elif user.opcode != "dynamic-update-slice" or user.operands[0] != name:
+                total += fusion[name].size
+        return min(total, fusion[name].size)
+
+    def written(instruction: _Instruction) -> int:
+        if instruction.opcode in ("tuple", "bitcast"):
+            return sum(written(fusion[name]) for name in instruction.operands)
+        in_place = instruction.opcode == "dynamic-update-slice"
+        return fusion[instruction.operands[1]].size if in_place else instruction.size
+
+    parameters = [name for name, instruction in fusion.items() if instruction.opcode == "parameter"]
+    return sum(map(read, parameters)) + written(next(reversed(fusion.values())))
+
+
+def _parse(hlo: str) -> dict[str, Computation]:
+    computations: dict[str, Computation] = {}
+    current: Computation = {}
+    for line in hlo.splitlines():
+        if line.startswith(("%", "ENTRY")):
+            current = computations[line.split()[0]] = {}
+        elif match := _INSTRUCTION.fullmatch(line):
+            _, name, result, opcode, operands, attributes = match.groups()
+            size = sum(
+                math.prod(int(n) for n in shape.split(",") if n) * int(bits or 8) // 8
+                for _, bits, shape in _ARRAY.findall(result)
+            )
+            current[name] = _Instruction(
+                opcode, size, re.findall(r"%[\w.-]+", operands), attributes
+            )
+    return computations
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    registers: int
+    spilled_bytes: int
+    widest_load: int  # bytes per thread; 0 without nvdisasm
+
+
+def machine_code(dump: Path) -> MachineCode | None:
+    """The worst of the Mosaic kernels whose ptxas log and SASS are in ``dump``."""
+    logs = "".join(path.read_text() for path in dump.glob("*ptxas*"))
+    if not logs:
+        return None
+    kernels = (re.findall(r"\bLDG?\.E\S*", path.read_text()) for path in dump.glob("*.sass*"))
+    widths = [max(map(_load_bytes, loads)) for loads in kernels if loads]
+    return MachineCode(
+        max(map(int, re.findall(r"Used (\d+) registers", logs))),
+        max(map(int, re.findall(r"(\d+) bytes spill stores", logs))),
+        min(widths, default=0),
+    )
+
+
+def _load_bytes(opcode: str) -> int:
+    bits = re.search(r"\.[US]?(8|16|64|128)\b", opcode)
+    return int(bits[1]) // 8 if bits else 4

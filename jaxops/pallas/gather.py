@@ -1,0 +1,122 @@
+"""The kernel template that sends each window's value to the tap that its code names.
+
+A block writes one input position, for some examples and all channels. The geometry is then a
+matter of scalars, and each load is a tile of whole channel vectors.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._fusion import Fusion, evaluate
+from jaxops.pallas.kernel import call_kernel
+from jaxops.pallas.tiles import Tile
+from jaxops.pallas.tiling import Tiling, plan_rows
+
+_GRID = "jaxops_position"
+_UNROLL_LIMIT = 9
+
+
+def gather_windows(
+    fusion: Fusion, arrays: Mapping[str, Array], interpret: bool
+) -> dict[str, Array]:
+    """From ``g`` and ``codes`` of shape ``(..., windows, 1, C)`` to ``(..., 1, positions, C)``."""
+    ((name, output),) = fusion.outputs.items()
+    *batch, _, positions, channels = output.shape
+    rows, windows = math.prod(batch), arrays["g"].shape[-3]
+    g, codes = (
+        jnp.broadcast_to(arrays[key], (*batch, windows, 1, channels)).reshape(
+            rows, windows, channels
+        )
+        for key in ("g", "codes")
+    )
+    tiling = plan_rows(rows, channels, output.dtype.itemsize)
+    if (done := tiling.covered_rows) == 0:
+        return evaluate(fusion, arrays)
+    dtype = fusion.dtype(arrays)
+
+    def jaxops_kernel(g_ref: Any, codes_ref: Any, out_ref: Any) -> None:
+        _block(fusion.windows, tiling, dtype, interpret, positions, g_ref, codes_ref, out_ref)
+
+    shape = jax.ShapeDtypeStruct((rows, positions, channels), output.dtype)
+    (result,) = call_kernel(jaxops_kernel, [shape], _GRID, tiling.blocks * positions, interpret)(
+        g, codes
+    )
+    if done < rows:
+        rest = replace(
+            fusion, outputs={name: output.update(shape=(rows - done, 1, positions, channels))}
+        )
+        tail = evaluate(rest, {"g": g[done:, :, None], "codes": codes[done:, :, None]})[name]
+        result = lax.dynamic_update_slice(
+            lax.optimization_barrier(result), tail[:, 0], (done, 0, 0)
+        )
+    return {name: result.reshape(output.shape)}
+
+
+def _block(
+    slides: Any,
+    tiling: Tiling,
+    dtype: Any,
+    interpret: bool,
+    positions: int,
+    g_ref: Any,
+    codes_ref: Any,
+    out_ref: Any,
+) -> None:
+    number, position = _divide(lax.axis_index(_GRID), positions)
+    rows = number if tiling.tile_rows == 1 else jax.ds(number * tiling.tile_rows, tiling.tile_rows)
+    count = math.prod(map(_candidates, slides))
+
+    def write(width: int, start: Any) -> None:
+        tile, columns = Tile(tiling, width, interpret), jax.ds(start, width)
+
+        def add(candidate: Any, total: Array) -> Array:
+            window, tap = _covering(slides, position, jnp.int32(candidate))
+            index = (rows, window, columns)
+            won = tile.load(codes_ref, index).astype(jnp.int32) == tile.spread(tap)
+            return total + jnp.where(won, tile.load(g_ref, index).astype(dtype), 0)
+
+        total = tile.spread(jnp.zeros((), dtype))
+        total = lax.fori_loop(0, count, add, total, unroll=count <= _UNROLL_LIMIT)
+        tile.store(out_ref, (rows, position, columns), total)
+
+    for s in tiling.segments:
+        if s.repeats == 1:
+            write(s.width, s.start)
+        else:
+            lax.fori_loop(
+                0, s.repeats, lambda i, _, s=s: write(s.width, s.start + i * s.width), None
+            )
+
+
+def _candidates(slide: Any) -> int:
+    """How many taps along an axis may land on one position."""
+    return -(-slide.window // slide.stride) if slide.dilation == 1 else slide.window
+
+
+def _covering(slides: Any, position: Array, candidate: Array) -> tuple[Array, Array]:
+    """A window, and its tap that lies on ``position``; the tap is -1 if there is none."""
+    window, tap, is_tap = jnp.int32(0), jnp.int32(0), jnp.bool_(True)
+    windows = taps = 1
+    for slide in reversed(slides):
+        position, coordinate = _divide(position, slide.size)
+        candidate, along = _divide(candidate, _candidates(slide))
+        padded = coordinate + slide.before
+        if slide.dilation == 1:
+            along = along * slide.stride + _divide(padded, slide.stride)[1]
+        origin = padded - along * slide.dilation
+        step, offset = _divide(jnp.maximum(origin, 0), slide.stride)
+        is_tap &= (origin >= 0) & (offset == 0) & (step < slide.outputs) & (along < slide.window)
+        window += jnp.minimum(step, slide.outputs - 1) * windows
+        tap += along * taps
+        windows, taps = windows * slide.outputs, taps * slide.window
+    return window, jnp.where(is_tap, tap, jnp.int32(-1))
+
+
+def _divide(number: Array, divisor: int) -> tuple[Array, Array]:
+    return lax.div(number, jnp.int32(divisor)), lax.rem(number, jnp.int32(divisor))
