@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from jaxops._compiler import allow_missing_gpu, has_gpu_compiler
 from jaxops.pallas import available_kernel
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 allow_missing_gpu()
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -5,12 +5,14 @@ import socket
 import subprocess
 import sys
 
+import chex
+import jax
 import numpy as np
+
+import jaxops
 
 
 def step(ops, parameters, images):
-    import jax
-
     def loss(parameters):
         x = ops.relu(ops.conv(images, parameters["kernel"], parameters["bias"]))
         return ops.log_softmax(ops.max_pool(x, (2, 2), (2, 2)))[..., 0].mean()
@@ -27,10 +29,6 @@ def data():
 
 
 def worker(port, process, path):
-    import jax
-
-    import jaxops
-
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, 2, process, initialization_timeout=120, coordinator_bind_address=address
@@ -63,9 +61,8 @@ def test_both_processes_take_the_step_that_one_would(tmp_path):
     finally:
         for process in workers:
             process.kill()
-    for name, expected in step(STOCK, *data()).items():
-        for path in paths:
-            np.testing.assert_allclose(np.load(path)[name], expected, rtol=1e-5, atol=1e-6)
+    updated = [dict(np.load(path)) for path in paths]
+    chex.assert_trees_all_close(step(STOCK, *data()), *updated, rtol=1e-5, atol=1e-6)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,17 @@ def runs_kernels(device: Any) -> bool:
     """Whether ``device``, real or abstract, is an NVIDIA GPU of compute capability 9.0 or more."""
     if not hasattr(device, "compute_capability"):
         return bool(_HOPPER.match(device.device_kind))
-    major, _, _ = str(device.compute_capability).partition(".")
-    return major.isdigit() and int(major) >= 9
+    return _generation(device) >= 9
+
+
+def _generation(device: Any) -> int:
+    major, _, _ = str(getattr(device, "compute_capability", "")).partition(".")
+    return int(major) if major.isdigit() else 0
+
+
+def shared_memory_bytes() -> int:
+    """What a block may fill with rows: nearly all of 227 KiB, or of 99 on desktop Blackwell."""
+    return 1024 * (96 if _generation(target_device([])) >= 12 else 224)
 
 
 def target_device(arrays: Iterable[Any]) -> Any:

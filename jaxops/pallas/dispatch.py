@@ -13,6 +13,8 @@ from jax.interpreters import ad, batching, mlir
 from jaxops import _compat
 from jaxops._fusion import Fusion, Values, evaluate
 from jaxops.pallas.devices import has_mosaic, runs_kernels, target_device
+from jaxops.pallas.passes import reductions
+from jaxops.pallas.tiling import Unservable
 from jaxops.pallas.transforms import composable
 from jaxops.pallas.views import needs_copies
 
@@ -59,28 +61,30 @@ def run(fusion: Fusion, arrays: Values, request: Request, pays: bool) -> dict[st
     if not wanted or 0 in fusion.shape(arrays):
         return evaluate(fusion, arrays)
     interpret = request.implementation == "interpret"
-    if reason := _obstacle(fusion, arrays, interpret):
-        if request.required:
-            request.refuse(reason)
-        return evaluate(fusion, arrays)
     kernel = functools.partial(composable, fusion, interpret=interpret)
-    if interpret or request.required:
-        return kernel(arrays)
-    # On a machine with a GPU, arrays can still be committed to the CPU.
-    return lax.platform_dependent(arrays, cuda=kernel, default=functools.partial(evaluate, fusion))
+    try:
+        _check_servable(fusion, arrays, interpret)
+        if interpret or request.required:
+            return kernel(arrays)
+        # On a machine with a GPU, arrays can still be committed to the CPU.
+        return lax.platform_dependent(
+            arrays, cuda=kernel, default=functools.partial(evaluate, fusion)
+        )
+    except Unservable as obstacle:
+        reason = str(obstacle)
+    return request.refuse(reason) if request.required else evaluate(fusion, arrays)
 
 
-def _obstacle(fusion: Fusion, arrays: Values, interpret: bool) -> str | None:
+def _check_servable(fusion: Fusion, arrays: Values, interpret: bool) -> None:
     shape, mesh = fusion.shape(arrays), jax.sharding.get_abstract_mesh()
     if any(map(jax.export.is_symbolic_dim, shape)):
-        return f"needs static shapes; got {shape}"
-    if max(shape, default=0) >= 2**31 and fusion.axes:
-        return f"needs axes shorter than 2**31; got {shape}"
+        raise Unservable(f"needs static shapes; got {shape}")
     if not interpret and fusion.dtype(arrays) == np.float64:
-        return "serves float32, bfloat16 and float16; got float64"
+        raise Unservable("serves float32, bfloat16 and float16; got float64")
     if mesh.manual_axes and not mesh.are_all_axes_manual:
-        return f"needs a shard_map over all mesh axes; got one over {mesh.manual_axes}"
-    return None
+        raise Unservable(f"needs a shard_map over all mesh axes; got one over {mesh.manual_axes}")
+    if not fusion.axes and reductions(fusion, arrays):
+        raise Unservable("needs an axis to reduce over; got none")
 
 
 def _lower_for_cuda(context: Any, x: Any, request: Request) -> list[Any]:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxops._fusion import Fusion, evaluate
 from jaxops.pallas.kernel import call_kernel
 from jaxops.pallas.tiles import Tile
-from jaxops.pallas.tiling import Tiling, plan_rows
+from jaxops.pallas.tiling import Tiling, check_indexable, plan_rows
 
 _GRID = "jaxops_position"
 _UNROLL_LIMIT = 9
@@ -38,6 +38,7 @@ def gather_windows(
     tiling = plan_rows(rows, channels, output.dtype.itemsize)
     if (done := tiling.covered_rows) == 0:
         return evaluate(fusion, arrays)
+    check_indexable(tiling.blocks * positions, windows)
     dtype = fusion.dtype(arrays)
 
     def jaxops_kernel(g_ref: Any, codes_ref: Any, out_ref: Any) -> None:

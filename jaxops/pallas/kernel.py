@@ -1,101 +1,23 @@
-"""The kernel template: a fusion over the rows of a matrix, a few rows per block.
+"""The kernel template: a fusion over the rows of a matrix, a few rows per block."""
 
-Each reduction in the formula is one pass over the row. The template traces the formula once per
-pass, answering the reductions it already knows and stopping at the first that it does not.
-"""
-
-import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _compat
-from jaxops._fusion import Fusion, Values, XlaBackend, evaluate
+from jaxops._fusion import Fusion
 from jaxops._types import is_float
 from jaxops.pallas.buffers import Extent, allocate, extent, finish, stored
+from jaxops.pallas.passes import SUM, Pending, Reduction, TileBackend, reductions
 from jaxops.pallas.tiles import Tile
 from jaxops.pallas.tiling import Segment, Tiling
 
-
-class _Reduction(NamedTuple):
-    combine: Callable[[Array, Array], Array]
-    reduce: Callable[..., Array]
-    identity: float
-
-
-_SUM = _Reduction(jnp.add, jnp.sum, 0.0)
-_MAX = _Reduction(jnp.maximum, jnp.max, -jnp.inf)
-
-
-class _Pending(Exception):
-    """The formula has asked for a reduction that needs another pass."""
-
-    def __init__(self, reduction: _Reduction, terms: tuple[Array, ...]) -> None:
-        self.reduction, self.terms = reduction, terms
-
-
-@dataclass
-class _TileBackend:
-    tile: Tile
-    start: Any
-    known: list[list[Array]]
-
-    @property
-    def count(self) -> int:
-        return self.tile.tiling.width
-
-    @property
-    def index(self) -> Array:
-        return self.tile.index() + self.start
-
-    def sum(self, *terms: Array) -> tuple[Array, ...]:
-        return self._answer(_SUM, terms)
-
-    def max(self, term: Array) -> Array:
-        return self._answer(_MAX, (term,))[0]
-
-    def power(self, base: Array, exponent: Array) -> Array:
-        """Mosaic has no ``pow``. The relative error grows with ``|exponent * log(base)|``."""
-        base, exponent = (v.astype(jnp.result_type(base, exponent)) for v in (base, exponent))
-        magnitude = jnp.where(exponent == 0, 1, jnp.exp(exponent * jnp.log(jnp.abs(base))))
-        whole, odd = jnp.round(exponent) == exponent, jnp.round(exponent / 2) != exponent / 2
-        negative = jnp.where(whole, jnp.where(odd, -magnitude, magnitude), jnp.nan)
-        return jnp.where(base < 0, negative, magnitude)
-
-    def _answer(self, reduction: _Reduction, terms: tuple[Array, ...]) -> tuple[Array, ...]:
-        if not self.known:
-            raise _Pending(reduction, terms)
-        return tuple(map(self.tile.spread, self.known.pop(0)))
-
-
-@dataclass(frozen=True)
-class _Census(XlaBackend):
-    """Notes the reductions that a formula asks for."""
-
-    found: list[tuple[_Reduction, int]] = field(default_factory=list)
-
-    def sum(self, *terms: Array) -> tuple[Array, ...]:
-        self.found.append((_SUM, len(terms)))
-        return super().sum(*terms)
-
-    def max(self, term: Array) -> Array:
-        self.found.append((_MAX, 1))
-        return super().max(term)
-
-
-def reductions(fusion: Fusion, arrays: Mapping[str, Array]) -> list[tuple[_Reduction, int]]:
-    """The kind and the number of terms of each reduction in the formula."""
-    found: list[tuple[_Reduction, int]] = []
-
-    def formula(backend: Any, values: Values) -> Mapping[str, Array]:
-        return fusion.formula(_Census(backend.shape, backend.axes, found=found), values)
-
-    jax.eval_shape(functools.partial(evaluate, replace(fusion, formula=formula)), arrays)
-    return found
+_GRID = "jaxops_block"
+ColumnSums = dict[tuple[str, int], Array]  # by output and segment start
 
 
 def call_kernel(
@@ -146,16 +68,12 @@ def launch(
     return {name: finish(output, buffer, tiling) for (name, output), buffer in pairs}
 
 
-_GRID = "jaxops_block"
-ColumnSums = dict[tuple[str, int], Array]  # by output and segment start
-
-
 @dataclass(frozen=True)
 class _Block:
     """The work of one block of threads."""
 
     fusion: Fusion
-    reductions: list[tuple[_Reduction, int]]
+    reductions: list[tuple[Reduction, int]]
     types: Mapping[str, jax.ShapeDtypeStruct]
     dtype: Any
     tiling: Tiling
@@ -223,7 +141,7 @@ class _Rows:
             return tuple(results[name] for name in summed)
 
         tile = self.block.tile(self.block.tiling.segments[0])
-        for name, total in zip(summed, self._reduce(_SUM, len(summed), write), strict=True):
+        for name, total in zip(summed, self._reduce(SUM, len(summed), write), strict=True):
             index = self.number if tile.is_vector else self.rows
             tile.store(self.block.outputs[name], (index,), total)
         return column_sums
@@ -231,12 +149,12 @@ class _Rows:
     def _pending_terms(self, segment: Segment, start: Any) -> tuple[Array, ...]:
         try:
             self._evaluate(segment, start)
-        except _Pending as pending:
+        except Pending as pending:
             return pending.terms
         raise AssertionError("a formula must ask for the same reductions on every tile")
 
     def _reduce(
-        self, reduction: _Reduction, count: int, terms: Callable[[Segment, Any], tuple[Array, ...]]
+        self, reduction: Reduction, count: int, terms: Callable[[Segment, Any], tuple[Array, ...]]
     ) -> list[Array]:
         """One pass: reduce each of ``count`` terms along the rows."""
         totals: list[Array] = []
@@ -250,7 +168,7 @@ class _Rows:
 
     def _accumulate(
         self,
-        reduction: _Reduction,
+        reduction: Reduction,
         count: int,
         terms: Callable[[Segment, Any], tuple[Array, ...]],
         segment: Segment,
@@ -284,7 +202,7 @@ class _Rows:
             values = self.in_registers[segment]
         else:
             values = self.in_registers[segment] = self._load(segment, start)
-        return block.fusion.formula(_TileBackend(tile, start, list(self.known)), values)
+        return block.fusion.formula(TileBackend(tile, start, list(self.known)), values)
 
     def _load(self, segment: Segment, start: Any) -> dict[str, Array]:
         block, tile = self.block, self.block.tile(segment)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from jaxops._fusion import Fusion, Values
 from jaxops._types import is_float
+from jaxops.pallas.devices import shared_memory_bytes
 
 THREADS = 128  # one warpgroup per block
 WARP = 32
@@ -14,10 +15,19 @@ REGISTER_VALUES = 128  # what a thread holds of a row at once, of its 255 regist
 STREAM_VALUES = 32  # per thread, array and step, of a row too wide for that
 ROWS_PER_PARTIAL_SUM = 32  # keeps the partial sums of a column small beside the matrix
 LOADS = 32  # per thread and array, at once
-# Of an H100. Later GPUs for data centres have at least as much; the others, less shared memory.
+# Of an H100:
 MIN_BLOCKS = 132  # one per SM
-SHARED_BYTES = 224 * 1024
 L2_BYTES = 50 * 2**20
+
+
+class Unservable(ValueError):
+    """No kernel fits; the message says what one would need."""
+
+
+def check_indexable(*counts: int) -> None:
+    """An index along one axis has 32 bits. The offsets made from several have 64."""
+    if max(counts) >= 2**31:
+        raise Unservable(f"needs fewer than 2**31 rows, columns and blocks; got {max(counts)}")
 
 
 @dataclass(frozen=True)
@@ -81,7 +91,7 @@ def plan(fusion: Fusion, arrays: Values, passes: int) -> Tiling:
     revisited, again = partial_sums, 2 * partial_sums
     if passes > 1:
         step_bytes = streamed.width * sum(a.dtype.itemsize for a in wide if a.shape[0] == rows)
-        held = min(streamed.repeats, SHARED_BYTES // step_bytes)
+        held = min(streamed.repeats, shared_memory_bytes() // step_bytes)
         held -= streamed.repeats - held == 1  # a single step would count as held in registers
         segments = [replace(streamed, repeats=held, shared=True)]
         if rest := streamed.repeats - held:
@@ -96,6 +106,7 @@ def plan(fusion: Fusion, arrays: Values, passes: int) -> Tiling:
 def plan_rows(
     rows: int, width: int, itemsize: int, live_arrays: int = 2, share_blocks: bool = True
 ) -> Tiling:
+    check_indexable(rows, width)
     # A load must be aligned, and every row starts a multiple of the width into the array.
     vector = math.gcd(width, VECTOR_BYTES // itemsize)
     budget = REGISTER_VALUES // max(live_arrays, 2)

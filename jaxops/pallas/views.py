@@ -12,7 +12,8 @@ from jaxops._fusion import Backend, Fusion, Values, evaluate
 from jaxops._packing import Packed
 from jaxops._types import Shape, sum_to_shape, with_rank
 from jaxops.pallas.gather import gather_windows
-from jaxops.pallas.kernel import launch, reductions
+from jaxops.pallas.kernel import launch
+from jaxops.pallas.passes import reductions
 from jaxops.pallas.tiling import BLOCK_ELEMENTS, THREADS, Tiling, plan
 
 

@@ -164,7 +164,7 @@ def _declare(name: str, samples: list[Values]) -> Op:
             if values["bias"] is not None and jnp.shape(values["bias"]) != features:
                 reject(name, "bias", f"of shape {features}", f"shape {jnp.shape(values['bias'])}")
 
-    residuals = {"input": Residual(_save, _backward, recomputes=True)}
+    residuals = {"input": Residual(_save, _backward, recomputes=True, cheap_on_gpu=name == "gated")}
     return register(
         Op(name, _forward, residuals, check, _stock, samples, ("bias",), name == "gated")
     )

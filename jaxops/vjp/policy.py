@@ -21,8 +21,8 @@ MIN_ELEMENTS = 2**22
 
 _WIDE = range(128, 2**31)
 _PAST_ONE_XLA_KERNEL = range(16384 + 1, 2**31)
-# Wider than this, the partial sums for scale and bias no longer fit in the L2 cache.
-_WITH_COLUMN_SUMS = range(128, 32768 + 1)
+# Wider than these, the partial sums for the parameters no longer fit in the L2 cache.
+_ONE_COLUMN_SUM, _TWO_COLUMN_SUMS = range(128, 65536 + 1), range(128, 32768 + 1)
 
 # The row widths for which the kernel is chosen. The row of an elementwise op is the last axis of a
 # broadcast operand that is differentiated, such as a step per channel.
@@ -33,10 +33,10 @@ WIDTHS = {
     ("log_softmax", "backward"): _WIDE,
     ("cross_entropy", "forward"): _WIDE,
     ("layer_norm", "forward"): _WIDE,
-    ("layer_norm", "backward"): _WITH_COLUMN_SUMS,
+    ("layer_norm", "backward"): _TWO_COLUMN_SUMS,
     ("rms_norm", "forward"): _WIDE,
-    ("rms_norm", "backward"): _WITH_COLUMN_SUMS,
-    ("lsq_quantize", "backward"): _WITH_COLUMN_SUMS,
+    ("rms_norm", "backward"): _ONE_COLUMN_SUM,
+    ("lsq_quantize", "backward"): _TWO_COLUMN_SUMS,
 }
 
 

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
+from jaxops import _compiler
 from jaxops._compiler import devices, lower_for
+from jaxops.pallas.devices import shared_memory_bytes
 
 X = jax.ShapeDtypeStruct((16, 256), jnp.float32)
 
@@ -90,3 +92,24 @@ def test_an_a100_never_gets_a_kernel(told, gpu_compiler):
     if jax.default_backend() == "cpu":
         with jaxops.options(implementation="pallas"):
             assert "mosaic_gpu" not in compile_(softmax_gradient()).as_text()
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "reason"),
+    [((256, 256), (), "an axis to reduce over"), ((2**31, 2), -1, r"fewer than 2\*\*31 rows")],
+)
+def test_other_refusals_say_why_and_a_scope_falls_back(shape, axis, reason, gpu_compiler):
+    x = X.update(shape=shape)
+    with pytest.raises(ValueError, match=f"jaxops.softmax: implementation='pallas' needs {reason}"):
+        lower_for("h100", softmax_gradient(axis=axis, implementation="pallas"), x)
+    with jaxops.options(implementation="pallas"):
+        assert "mosaic_gpu" not in lower_for("h100", softmax_gradient(axis=axis), x).as_text()
+
+
+def test_a_desktop_blackwell_is_asked_for_less_shared_memory(gpu_compiler, monkeypatch):
+    card = _compiler._GPUS["h100"].replace("major: 9", "major: 12").replace("H100 80GB HBM3", "RTX")
+    monkeypatch.setitem(_compiler._GPUS, "sm120", card.replace("232448", "101376"))
+    compiled = lower_for("sm120", softmax_gradient(), LARGE.update(shape=(256, 65536))).compile()
+    assert "mosaic_gpu" in compiled.as_text()
+    with jax.default_device(devices("sm120")[0]):
+        assert shared_memory_bytes() < 101376

@@ -11,6 +11,7 @@ import pytest
 
 import jaxops
 from benchmarks.accuracy import CURVES
+from jaxops._types import explicit_spec
 from jaxops.testing._catalogue import subject_for
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.record import OPS
@@ -115,3 +116,24 @@ print(list({"flax", "haiku", "triton", "jax.experimental.pallas"} & set(sys.modu
     if jax.default_backend() != "cpu":
         pytest.skip("a GPU may choose a kernel")
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+@each_op
+@pytest.mark.parametrize("axis", ["batch", "features"])
+def test_explicit_sharding_needs_no_mesh_in_scope(op, axis):
+    subject = subject_for(op, len(op.samples) - 1)
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "x", axis_types=(jax.sharding.AxisType.Explicit,))
+    specs = [jax.P() if at is None else jax.P(*[None] * at, "x") for at in subject.axes[axis]]
+    types = [
+        jax.ShapeDtypeStruct(arg.shape, arg.dtype, sharding=jax.NamedSharding(mesh, spec))
+        for arg, spec in zip(subject.args, specs, strict=True)
+    ]
+
+    def gradients(*args):
+        floats = [args[position] for position in subject.floats]
+        out, pullback = jax.vjp(subject.of_floats(subject.function, args), *floats)
+        return pullback(out)
+
+    got = jax.make_jaxpr(gradients)(*types).out_avals
+    for gradient, position in zip(got, subject.floats, strict=True):
+        assert explicit_spec(gradient) == explicit_spec(jax.typeof(types[position]))
