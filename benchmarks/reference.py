@@ -1,0 +1,49 @@
+"""The table of ops, from their records: ``python -m benchmarks.reference``."""
+
+import argparse
+import inspect
+from collections.abc import Iterator
+
+import jaxops
+from benchmarks.tables import markdown, publish
+from jaxops._compiler import saved_bytes
+from jaxops.testing._catalogue import subject_for
+from jaxops.vjp.policy import WIDTHS
+from jaxops.vjp.record import OPS, Op
+
+
+def _signature(op: Op) -> str:
+    signature = inspect.signature(getattr(jaxops, op.name))
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for name, parameter in signature.parameters.items()
+        if name not in ("residual", "implementation")
+    ]
+    text = str(inspect.Signature(parameters))
+    return op.name + text.replace(repr(jaxops.silu), "silu")
+
+
+def _bits(op: Op, residual: str) -> str:
+    """What the op's first sample saves, per element of its first floating argument."""
+    subject = subject_for(op, 0, residual, sizes={"batch": 64, "features": 1024})
+    floats = [subject.args[position] for position in subject.floats]
+    saved = saved_bytes(subject.of_floats(subject.function, subject.args), *floats)
+    return f"{round(8 * saved / floats[0].size, 1):g}"
+
+
+def _rows() -> Iterator[list[str]]:
+    for _, op in sorted(OPS.items()):
+        automatic = any(name == op.name for name, _ in WIDTHS)
+        kernel = "by default" if automatic else "on request" if op.has_kernel else "none"
+        residuals = ", ".join(f"`{name}` ({_bits(op, name)})" for name in op.residuals)
+        yield [f"`{_signature(op)}`", residuals, kernel]
+
+
+def table() -> str:
+    return markdown(["Op", "Residuals (bits saved)", "GPU kernel"], _rows())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="update docs/ops.md")
+    publish("ops.md", "ops", table(), parser.parse_args().write)
