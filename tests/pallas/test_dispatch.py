@@ -109,7 +109,8 @@ def test_other_refusals_say_why_and_a_scope_falls_back(shape, axis, reason, gpu_
 def test_a_desktop_blackwell_is_asked_for_less_shared_memory(gpu_compiler, monkeypatch):
     card = _compiler._GPUS["h100"].replace("major: 9", "major: 12").replace("H100 80GB HBM3", "RTX")
     monkeypatch.setitem(_compiler._GPUS, "sm120", card.replace("232448", "101376"))
-    compiled = lower_for("sm120", softmax_gradient(), LARGE.update(shape=(256, 65536))).compile()
-    assert "mosaic_gpu" in compiled.as_text()
+    # Only lowered: on JAX 0.10 Mosaic keeps the first architecture it compiles for in a process.
+    lowered = lower_for("sm120", softmax_gradient(), LARGE.update(shape=(256, 65536)))
+    assert "mosaic_gpu" in lowered.as_text()
     with jax.default_device(devices("sm120")[0]):
         assert shared_memory_bytes() < 101376
