@@ -23,6 +23,11 @@ def preferences() -> Preferences:
     return _scope.value
 
 
+def wants_autodiff(implementation: str | None) -> bool:
+    """Whether an op's argument, or else the scope, asks for the plain definition."""
+    return (implementation or preferences().implementation) == "autodiff"
+
+
 def check_choice(owner: str, argument: str, value: object, accepted: Sequence[object]) -> None:
     if value not in accepted:
         listed = ", ".join(map(repr, accepted))

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._fusion import Values
-from jaxops._options import Preferences, check_choice, preferences
+from jaxops._options import Preferences, check_choice, preferences, wants_autodiff
 from jaxops._types import cast, explicit_spec, is_float, vary_over, varying_axes
 from jaxops.pallas import Request, require_gpu
 from jaxops.vjp.checks import check_operand, check_real, is_number
@@ -51,9 +51,8 @@ def apply_checkpointed(
     def forward(operands: Values) -> Any:
         return op.forward(_checked(op, {**settings, **operands}, operands))
 
-    plain = (implementation or preferences().implementation) == "autodiff"
     arrays = jax.tree.map(jnp.asarray, operands)
-    return forward(arrays) if plain else jax.checkpoint(forward)(arrays)
+    return forward(arrays) if wants_autodiff(implementation) else jax.checkpoint(forward)(arrays)
 
 
 def _check_arguments(

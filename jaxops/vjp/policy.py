@@ -1,8 +1,8 @@
 """Where a kernel pays: the one table behind ``implementation=None``.
 
 An entry stands where an H100 compile moves fewer bytes with the kernel than with XLA, as
-``python -m benchmarks.gpu`` shows. What is absent, most elementwise ops and pooling among
-it, is at the floor in XLA, which can also fuse it with its neighbours.
+``python -m benchmarks.gpu`` shows. The ops that are absent are at the floor in XLA, which can also
+fuse them with their neighbours. The widest norms miss the floor either way, and by less in XLA.
 """
 
 import math

@@ -112,9 +112,7 @@ class Residual:
     backward: Callable[[Call, Values, Any], Mapping[str, Array]]  # from what was saved, and g
     recomputes: bool = False  # the backward repeats forward work, which XLA would rather keep
     cheap_on_gpu: bool = False  # there XLA repeats that work of its own accord
-    pins_output: bool = (
-        False  # XLA would otherwise keep the input as well, to make the output again
-    )
+    pins_output: bool = False  # or XLA keeps the input too, to make the output again
     error_bounds: Mapping[str, float] = field(default_factory=dict)  # on the slope, by dtype
 
     @property

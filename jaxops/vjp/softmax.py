@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._fusion import Backend, Values
-from jaxops._options import preferences
+from jaxops._options import wants_autodiff
 from jaxops._types import cast, float_dtype
 from jaxops.vjp.checks import (
     as_array,
@@ -153,7 +153,7 @@ def _apply(
         "x": as_array(op.name, "x", x),
         "where": None if where is None else as_array(op.name, "where", where),
     }
-    autodiff = (implementation or preferences().implementation) == "autodiff"
+    autodiff = wants_autodiff(implementation)
     return apply(op, operands, residual, implementation, axes=axes, autodiff=autodiff)
 
 
