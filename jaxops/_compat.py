@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxops._extras import import_extra
+
 JAX_VERSION = jax.__version_info__[:2]
 
 
@@ -24,13 +26,7 @@ def lowering_devices(context: Any) -> tuple[Any, ...]:
 
 def mosaic() -> Any:
     """Pallas's Mosaic GPU module, which is slow to import and so is imported on first use."""
-    try:
-        from jax.experimental.pallas import mosaic_gpu
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"jaxops: the kernels need the module {error.name!r}; install the extra jaxops[pallas]"
-        ) from error
-    return mosaic_gpu
+    return import_extra("jax.experimental.pallas.mosaic_gpu", "pallas", "a Pallas kernel")
 
 
 def interpreter() -> Any:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._fusion import Values
-from jaxops._options import Preferences, check_choice, preferences, wants_autodiff
+from jaxops._options import Preferences, preferences, wants_autodiff
 from jaxops._types import cast, explicit_spec, is_float, vary_over, varying_axes
 from jaxops.pallas import Request, require_gpu
 from jaxops.vjp.checks import check_operand, check_real, is_number
@@ -59,10 +59,7 @@ def _check_arguments(
     op: Op, operands: Values, residual: str | None, implementation: str | None
 ) -> bool:
     """Check what is cheap enough for every eager call, and tell whether any operand is traced."""
-    if residual is not None:
-        check_choice(op.name, "residual", residual, (*op.residuals, None))
-    if implementation is not None:
-        check_choice(op.name, "implementation", implementation, (*op.implementations, None))
+    op.check_choices(residual, implementation)
     traced = False
     for name, value in operands.items():
         if isinstance(value, jax.core.Tracer):
@@ -126,12 +123,13 @@ def _custom_vjp(
     types = {name: jax.typeof(array) for name, array in arrays.items()}
     floats = tuple(name for name, array in arrays.items() if is_float(array))
     ledger = Ledger(len(arrays), len(floats))
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
     @jax.custom_vjp
     def function(arrays: Values) -> Any:
         return op.forward({**settings, **constants, **arrays})
 
-    @_standard_promotion()
+    @_as_when_called(precision)
     def forward(primals: Values) -> tuple[Any, Any]:
         # A lone float operand always counts as wanted, so its residuals have one structure.
         wanted = tuple(name for name in floats if primals[name].perturbed or len(floats) == 1)
@@ -147,7 +145,7 @@ def _custom_vjp(
             kept = {name: fenced.get(id(array), array) for name, array in kept.items()}
         return out, ledger.write((call, kept, made))
 
-    @_standard_promotion()
+    @_as_when_called(precision)
     def backward(saved: Any, g: Any) -> tuple[Values]:
         call, kept, made = ledger.read(saved)
         g = jax.tree.map(lambda part: None if isinstance(part, SymbolicZero) else part, g)
@@ -176,6 +174,13 @@ def _conform(gradient: Array, primal: Any) -> Array:
         jax.typeof(gradient).sharding.mesh if primal.sharding.mesh.empty else primal.sharding.mesh
     )
     return jax.reshard(gradient, jax.NamedSharding(mesh, primal.sharding.spec))
+
+
+@contextmanager
+def _as_when_called(precision: str | None) -> Iterator[None]:
+    """A rule may be traced after the scope that set the precision of products has closed."""
+    with jax.default_matmul_precision(precision), _standard_promotion():
+        yield
 
 
 @contextmanager

@@ -38,6 +38,7 @@ class Layout:
     axis_names: tuple[Any, ...] = ()
     axis_sizes: tuple[int, ...] = ()
     returns_statistics: bool = False
+    dtype: Any = None  # of the result, if not the promoted dtype of the operands
 
     def feature_shape(self, shape: Shape) -> Shape:
         return tuple(shape[axis] for axis in sorted(self.features))
@@ -89,12 +90,14 @@ def _standardize(values: Values) -> Values:
 def _normalize(call: Call | None, values: Values, arrays: Values) -> tuple[Any, dict[str, Array]]:
     """The op's result, and the statistics that its backward pass reads."""
     layout, shape = values["layout"], arrays["x"].shape
-    dtype = float_dtype(jnp.result_type(*(a for n, a in arrays.items() if n != "epsilon")))
+    promoted = float_dtype(jnp.result_type(*(a for n, a in arrays.items() if n != "epsilon")))
+    dtype = promoted if layout.dtype is None else layout.dtype
+    wide = compute_dtype(dtype, promoted)
     arrays = layout.viewed(arrays, shape)
     x = arrays["x"] = cast(arrays["x"], float_dtype(arrays["x"].dtype))
     rows = tuple(1 if axis in layout.reduced else x.shape[axis] for axis in range(-x.ndim, 0))
     names = ("mean", "inverse") if layout.centers else ("inverse",)
-    outputs = dict.fromkeys(names, jax.ShapeDtypeStruct(rows, compute_dtype(dtype)))
+    outputs = dict.fromkeys(names, jax.ShapeDtypeStruct(rows, wide))
     statistics = fuse_forward(
         call,
         _standardize,
@@ -111,7 +114,7 @@ def _normalize(call: Call | None, values: Values, arrays: Values) -> tuple[Any, 
     # Under a vmap over scale alone, JAX would count the cotangent of an unbatched output once per
     # example. This empty dependence on out, which XLA removes, batches all outputs alike.
     tie = (out[..., None][..., :0] > 0).any()
-    x = cast(x, compute_dtype(dtype))
+    x = cast(x, wide)
     moments = (term.mean(layout.reduced) for term in (x, jnp.square(x - statistics["mean"])))
     return (out, *(select(tie, moment, moment) for moment in moments)), statistics
 

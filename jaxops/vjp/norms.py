@@ -16,14 +16,14 @@ from jaxops.vjp import normalize
 from jaxops.vjp.checks import as_array, as_axes, as_int, check_known, reject
 from jaxops.vjp.core import apply
 from jaxops.vjp.normalize import Layout
-from jaxops.vjp.record import Draw, Formula, Op, register
+from jaxops.vjp.record import OPS, Draw, Formula, Op, register
 
 Axes = int | Sequence[int]
 _X, _IMAGES = Draw(low=-2, high=4), Draw(("batch", 3, "features"), -2, 4)
 _SCALE, _BIAS = Draw(("features",), 0.5, 1.5), Draw(("features",), -1, 1)
 
 
-def _declare(name: str, stock: Formula, samples: list[Values], has_kernel: bool) -> Op:
+def _declare(name: str, stock: Formula, samples: list[Values], has_kernel: bool) -> None:
     def check(values: Values) -> None:
         values["layout"].check(name, values)
 
@@ -37,11 +37,11 @@ def _declare(name: str, stock: Formula, samples: list[Values], has_kernel: bool)
         ("scale", "bias"),
         has_kernel,
     )
-    return register(op)
+    register(op)
 
 
-def _apply(
-    op: Op,
+def apply_norm(
+    name: str,
     x: Any,
     scale: Any,
     bias: Any,
@@ -50,9 +50,35 @@ def _apply(
     residual: str | None,
     implementation: str | None,
 ) -> Any:
-    check_known(op.name, "epsilon", epsilon, "at least 0", lambda epsilon: epsilon >= 0)
-    operands = {"x": as_array(op.name, "x", x), "scale": scale, "bias": bias, "epsilon": epsilon}
-    return apply(op, operands, residual, implementation, layout=layout)
+    check_known(name, "epsilon", epsilon, "at least 0", lambda epsilon: epsilon >= 0)
+    operands = {"x": as_array(name, "x", x), "scale": scale, "bias": bias, "epsilon": epsilon}
+    out = apply(OPS[name], operands, residual, implementation, layout=layout)
+    if not layout.axis_names:
+        return out
+    # Averaged out here, as JAX transposes a collective differently under each kind of map.
+    return out[0], *lax.pmean(out[1:], layout.axis_names)
+
+
+def row_layout(name: str, x: Any, axis: Axes) -> Layout:
+    axes = as_axes(name, axis, x)
+    return Layout(axes, axes, centers=name == "layer_norm")
+
+
+def group_layout(x: Any, num_groups: int) -> Layout:
+    features = as_axes("group_norm", -1, x)
+    groups, shape = as_int("group_norm", "num_groups", num_groups, minimum=1), np.shape(x)
+    if shape[-1] % groups:
+        reject("group_norm", "num_groups", f"a divisor of the {shape[-1]} channels", groups)
+    return Layout((*range(-len(shape), -2), -1), features, groups=groups)
+
+
+def batch_layout(x: Any, axis: Axes, axis_name: Hashable | None) -> Layout:
+    features = as_axes("batch_norm", axis, x)
+    others = tuple(axis for axis in range(-np.ndim(x), 0) if axis not in features)
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    names = () if axis_name is None else names
+    sizes = tuple(map(_axis_size, names))
+    return Layout(others, features, axis_names=names, axis_sizes=sizes, returns_statistics=True)
 
 
 def _affine(x: Array, scale: Array | None, bias: Array | None) -> Array:
@@ -66,7 +92,7 @@ def _stock_layer_norm(
     return _affine(jax.nn.standardize(x, epsilon=epsilon), scale, bias)
 
 
-_LAYER_NORM = _declare(
+_declare(
     "layer_norm",
     _stock_layer_norm,
     [{"x": _X}, {"x": _IMAGES, "scale": _SCALE, "bias": _BIAS, "epsilon": Draw((), 0.1, 0.2)}],
@@ -96,17 +122,15 @@ def layer_norm(
     >>> print(jaxops.layer_norm(jnp.array([40000.0, 40002.0]), epsilon=0.0))
     [-1.  1.]
     """
-    axes = as_axes("layer_norm", axis, x)
-    return _apply(
-        _LAYER_NORM, x, scale, bias, epsilon, Layout(axes, axes), residual, implementation
-    )
+    layout = row_layout("layer_norm", x, axis)
+    return apply_norm("layer_norm", x, scale, bias, epsilon, layout, residual, implementation)
 
 
 def _stock_rms_norm(x: Array, scale: Array | None = None) -> Array:
     return _affine(x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6), scale, None)
 
 
-_RMS_NORM = _declare("rms_norm", _stock_rms_norm, [{"x": _X, "scale": _SCALE}], has_kernel=True)
+_declare("rms_norm", _stock_rms_norm, [{"x": _X, "scale": _SCALE}], has_kernel=True)
 
 
 def rms_norm(
@@ -126,9 +150,8 @@ def rms_norm(
     >>> print(jaxops.rms_norm(jnp.array([2.0, -2.0]), epsilon=0.0))
     [ 1. -1.]
     """
-    axes = as_axes("rms_norm", axis, x)
-    layout = Layout(axes, axes, centers=False)
-    return _apply(_RMS_NORM, x, scale, None, epsilon, layout, residual, implementation)
+    layout = row_layout("rms_norm", x, axis)
+    return apply_norm("rms_norm", x, scale, None, epsilon, layout, residual, implementation)
 
 
 def _stock_group_norm(x: Array, scale: Array, bias: Array, num_groups: int) -> Array:
@@ -136,7 +159,7 @@ def _stock_group_norm(x: Array, scale: Array, bias: Array, num_groups: int) -> A
     return _affine(jax.nn.standardize(groups, (1, 3), epsilon=1e-6).reshape(x.shape), scale, bias)
 
 
-_GROUP_NORM = _declare(
+_declare(
     "group_norm",
     _stock_group_norm,
     [{"x": _IMAGES, "scale": _SCALE, "bias": _BIAS, "num_groups": 2}],
@@ -162,12 +185,8 @@ def group_norm(
     >>> print(jaxops.group_norm(jnp.array([[0.0, 2.0, 5.0, 9.0]]), num_groups=2, epsilon=0.0))
     [[-1.  1. -1.  1.]]
     """
-    features = as_axes("group_norm", -1, x)
-    groups, shape = as_int("group_norm", "num_groups", num_groups, minimum=1), np.shape(x)
-    if shape[-1] % groups:
-        reject("group_norm", "num_groups", f"a divisor of the {shape[-1]} channels", groups)
-    layout = Layout((*range(-len(shape), -2), -1), features, groups=groups)
-    return _apply(_GROUP_NORM, x, scale, bias, epsilon, layout, residual, implementation)
+    layout = group_layout(x, num_groups)
+    return apply_norm("group_norm", x, scale, bias, epsilon, layout, residual, implementation)
 
 
 def _stock_batch_norm(x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
@@ -175,7 +194,7 @@ def _stock_batch_norm(x: Array, scale: Array, bias: Array) -> tuple[Array, Array
     return _affine(jax.nn.standardize(x, axes), scale, bias), x.mean(axes), x.var(axes)
 
 
-_BATCH_NORM = _declare(
+_declare(
     "batch_norm",
     _stock_batch_norm,
     [{"x": _IMAGES, "scale": _SCALE, "bias": _BIAS}],
@@ -207,21 +226,8 @@ def batch_norm(
     >>> print(*jaxops.batch_norm(jnp.array([[1.0], [5.0]]))[1:])
     [3.] [4.]
     """
-    features = as_axes("batch_norm", axis, x)
-    others = tuple(axis for axis in range(-np.ndim(x), 0) if axis not in features)
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    names = () if axis_name is None else names
-    layout = Layout(
-        others,
-        features,
-        axis_names=names,
-        axis_sizes=tuple(map(_axis_size, names)),
-        returns_statistics=True,
-    )
-    y, *local = _apply(_BATCH_NORM, x, scale, bias, epsilon, layout, residual, implementation)
-    # Averaged out here, as JAX transposes a collective differently under each kind of map.
-    mean, variance = lax.pmean(local, names) if names else local
-    return y, mean, variance
+    layout = batch_layout(x, axis, axis_name)
+    return apply_norm("batch_norm", x, scale, bias, epsilon, layout, residual, implementation)
 
 
 def _axis_size(name: Hashable) -> int:

@@ -1,5 +1,6 @@
 """Learned step size quantisation (LSQ), after Esser et al., with a learned zero point."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._options import check_choice
+from jaxops._types import widen
 from jaxops.vjp.checks import (
     check_known,
     check_operand,
@@ -35,7 +37,7 @@ class _Grid(NamedTuple):
 
 
 def _locate(
-    x: Array, scale: Array, zero_point: Array, qmin: Array, qmax: Array, rounding: str
+    x: Array, scale: Array, zero_point: Array, qmin: Any, qmax: Any, rounding: str
 ) -> _Grid:
     # XLA would divide by a broadcast scale as x * (1 / scale), which moves near-ties.
     position = x / select(x == x, scale, x) + zero_point
@@ -45,7 +47,14 @@ def _locate(
     return _Grid(position, lax.round(position, _ROUNDING[rounding]), below, above, inside)
 
 
-def _with_slope_of(surrogate: Array, value: Array) -> Array:
+@functools.partial(jax.jit, static_argnames=("qmin", "qmax"))
+def codes(x: Array, scale: Array, zero_point: Array, qmin: int, qmax: int) -> Array:
+    """The grid points that ``lsq_quantize`` rounds ``x`` to, as floats."""
+    x, scale, zero_point = jnp.broadcast_arrays(widen(x), scale, zero_point)
+    return _locate(x, scale, zero_point, qmin, qmax, "half_away").code
+
+
+def with_slope_of(surrogate: Array, value: Array) -> Array:
     finite = select(jnp.isfinite(surrogate), surrogate, 0)
     return lax.stop_gradient(value) + (finite - lax.stop_gradient(finite))
 
@@ -59,14 +68,14 @@ def _quantize(
     grad_scale: Array,
     branch: _Grid,
 ) -> Array:
-    scale = _with_slope_of(scale * lax.stop_gradient(grad_scale), scale)
-    zero_point = _with_slope_of(zero_point * lax.stop_gradient(grad_scale), zero_point)
+    scale = with_slope_of(scale * lax.stop_gradient(grad_scale), scale)
+    zero_point = with_slope_of(zero_point * lax.stop_gradient(grad_scale), zero_point)
     unrounded = select(
         branch.inside,
         passed(x, branch.inside) / scale + zero_point,
         select(branch.below, qmin, qmax),
     )
-    return (_with_slope_of(unrounded, branch.code) - zero_point) * scale
+    return (with_slope_of(unrounded, branch.code) - zero_point) * scale
 
 
 def _scale_gradient(g: Array, branch: _Grid, zero_point: Array, grad_scale: Array) -> Array:

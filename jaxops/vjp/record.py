@@ -11,6 +11,7 @@ import jax
 from jax import Array
 
 from jaxops._fusion import Backend, Fusion, Values, evaluate
+from jaxops._options import check_choice
 from jaxops.pallas import Request, run
 from jaxops.vjp import policy
 
@@ -148,6 +149,12 @@ class Op:
     def implementations(self) -> tuple[str, ...]:
         kernels = ("pallas", "interpret") if self.has_kernel else ()
         return ("xla", *kernels, "autodiff")
+
+    def check_choices(self, residual: str | None, implementation: str | None) -> None:
+        if residual is not None:
+            check_choice(self.name, "residual", residual, (*self.residuals, None))
+        if implementation is not None:
+            check_choice(self.name, "implementation", implementation, (*self.implementations, None))
 
 
 OPS: dict[str, Op] = {}

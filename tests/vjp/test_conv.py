@@ -1,5 +1,6 @@
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -81,3 +82,12 @@ def test_a_kernel_larger_than_the_input_gives_an_empty_result_as_in_lax():
     value, dx, dkernel = pull_back(jaxops.conv, jnp.ones((2, 1)), jnp.ones((4, 1, 1)))
     assert value.shape == (0, 1)
     assert not dx.any() and not dkernel.any()
+
+
+def test_the_backward_pass_keeps_the_precision_of_the_forward_pass():
+    def loss(x, kernel):
+        with jax.default_matmul_precision("high"):
+            return jaxops.conv(x, kernel).sum()
+
+    program = str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(jnp.ones((2, 5, 3)), jnp.ones((2, 3, 4))))
+    assert program.count("precision=(Precision.HIGH, Precision.HIGH)") == 3
