@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Set JAX to a version to test against it; by default pip takes the newest that PYTHON allows.
 JAX ?=
 PYTEST_ARGS ?=
-EXTRAS ?= demo,test,lint
+EXTRAS ?= examples,test,lint
 
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')$(if $(JAX),-jax$(JAX))
 DEMO := .venv/demo-$(TAG)

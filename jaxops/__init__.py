@@ -1,5 +1,8 @@
 """Drop-in JAX ops that keep less for the backward pass and run it faster."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxops._options import options
 from jaxops.vjp.arithmetic import add, divide, multiply, negative, subtract
 from jaxops.vjp.conv import conv
@@ -14,6 +17,19 @@ from jaxops.vjp.piecewise import abs, clip, hard_sigmoid, hard_tanh, leaky_relu,
 from jaxops.vjp.pool import max_pool
 from jaxops.vjp.quantize import lsq_quantize
 from jaxops.vjp.softmax import log_softmax, softmax
+
+if TYPE_CHECKING:
+    from jaxops import haiku as haiku
+    from jaxops import linen as linen
+    from jaxops import nnx as nnx
+
+
+def __getattr__(name: str) -> Any:
+    """Import a framework's layers on first use."""
+    if name in ("haiku", "linen", "nnx"):
+        return importlib.import_module(f"jaxops.{name}")
+    raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
+
 
 swish = silu
 hard_swish = hard_silu

@@ -1,0 +1,29 @@
+"""Haiku with jaxops inside: ``from jaxops import haiku as hk``.
+
+The layers here replace their namesakes, and every other name is Haiku's own.
+"""
+
+from jaxops._extras import import_extra
+from jaxops.layers.shell import forwarding
+
+__getattr__ = forwarding(__name__, import_extra("haiku", "haiku", __name__))
+
+from jaxops.haiku._conv import Conv1D, Conv2D, Conv3D
+from jaxops.haiku._mlp import MLP, GatedMLP
+from jaxops.haiku._norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from jaxops.haiku._quantized import (
+    QuantizedConv1D,
+    QuantizedConv2D,
+    QuantizedConv3D,
+    QuantizedLinear,
+    Quantizer,
+    calibrate,
+)
+from jaxops.haiku._stateless import MaxPool, dropout, max_pool
+from jaxops.layers.lsq import LSQ
+
+__all__ = [
+    "LSQ", "MLP", "BatchNorm", "Conv1D", "Conv2D", "Conv3D", "GatedMLP", "GroupNorm", "LayerNorm",
+    "MaxPool", "QuantizedConv1D", "QuantizedConv2D", "QuantizedConv3D", "QuantizedLinear",
+    "Quantizer", "RMSNorm", "calibrate", "dropout", "max_pool",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""What the layers of all frameworks share. Private, and free of any framework's imports."""

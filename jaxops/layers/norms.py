@@ -1,0 +1,73 @@
+"""Normalisation layers. NNX and Linen give their settings the same names."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._types import Shape, with_rank
+from jaxops.layers.shell import choices, real_floats
+from jaxops.vjp.checks import as_axes
+from jaxops.vjp.normalize import Layout
+from jaxops.vjp.norms import apply_norm, batch_layout, group_layout, row_layout
+
+
+def distinct_axes(op: str, axes: Any, x: Array) -> tuple[int, ...]:
+    """Sorted negative axes. The frameworks let an axis be named twice."""
+    if isinstance(axes, slice):
+        return tuple(range(-x.ndim, 0)[axes])
+    listed = axes if isinstance(axes, Iterable) else [axes]
+    return tuple(sorted({as_axes(op, axis, x)[0] for axis in listed}))
+
+
+def along(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    """``shape`` with ones outside ``axes``."""
+    return tuple(size if axis in axes else 1 for axis, size in enumerate(shape, -len(shape)))
+
+
+def normalize(
+    layer: Any, x: Array, scale: Any, bias: Any, epsilon: Any, layout: Layout, dtype: Any = None
+) -> Any:
+    """The layer's op. ``scale`` and ``bias`` broadcast against ``x``, whatever the layout."""
+    scale, bias = (
+        p if p is None else jnp.reshape(p, with_rank(jnp.shape(p), x.ndim)) for p in (scale, bias)
+    )
+    # Rounding inside the op keeps the array that it saves the one that the next layer gets.
+    layout = replace(layout, dtype=None if dtype is None else np.dtype(jnp.result_type(dtype)))
+    return apply_norm(layer._op, x, scale, bias, epsilon, layout, **choices(layer))
+
+
+def serves_flax(layer: Any, x: Array, mask: Array | None) -> bool:
+    if layer._op == "group_norm" and layer.reduction_axes is not None:
+        return False
+    return (
+        mask is None
+        and (layer.axis_name is None or layer._op == "batch_norm")
+        and layer.axis_index_groups is None
+        and getattr(layer, "force_float32_reductions", True)
+        and real_floats(x, layer.dtype, layer.param_dtype)
+    )
+
+
+def flax_feature_axes(layer: Any, x: Array) -> tuple[int, ...]:
+    axes = layer.axis if layer._op == "batch_norm" else getattr(layer, "feature_axes", -1)
+    return distinct_axes(layer._op, axes, x)
+
+
+def flax_norm(layer: Any, x: Array, scale: Array | None, bias: Array | None, dtype: Any) -> Any:
+    op, features = layer._op, flax_feature_axes(layer, x)
+    if op == "batch_norm":
+        layout = batch_layout(x, features, layer.axis_name)
+    elif op == "group_norm":
+        layout = group_layout(x, layer.num_groups or x.shape[-1] // layer.group_size)
+    else:
+        layout = row_layout(op, x, distinct_axes(op, layer.reduction_axes, x))
+    scale, bias = (p if p is None else p.reshape(along(x.shape, features)) for p in (scale, bias))
+    return normalize(layer, x, scale, bias, layer.epsilon, layout, dtype)
+
+
+def moving_average(momentum: Any, average: Array, latest: Array) -> Array:
+    return momentum * average + (1 - momentum) * latest

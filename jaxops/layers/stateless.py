@@ -1,0 +1,42 @@
+"""Dropout and max-pooling, as the frameworks spell them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxops.layers.shell import real_floats
+from jaxops.vjp import pool
+from jaxops.vjp.record import OPS
+
+
+def serves_dropout(x: Array, broadcast_dims: Sequence[int]) -> bool:
+    return not broadcast_dims and real_floats(x)
+
+
+def flax_drops(layer: Any, x: Array) -> bool:
+    """Whether the op serves, and the stock layer would draw a key at this rate."""
+    return 0 < layer.rate < 1 and serves_dropout(x, layer.broadcast_dims)
+
+
+def flax_max_pool(stock: Callable[..., Array]) -> Callable[..., Array]:
+    def max_pool(
+        inputs: Array,
+        window_shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        padding: str | Sequence[tuple[int, int]] = "VALID",
+        *,
+        residual: str | None = None,
+        implementation: str | None = None,
+    ) -> Array:
+        """Flax's ``max_pool`` on ``jaxops.max_pool``."""
+        OPS["max_pool"].check_choices(residual, implementation)
+        sides = () if isinstance(padding, str) else zip(window_shape, padding, strict=False)
+        if not 1 <= len(window_shape) <= 3 or any(
+            not 0 <= side < size for size, pair in sides for side in pair
+        ):
+            return stock(inputs, window_shape, strides, padding)
+        chosen: Any = {"residual": residual, "implementation": implementation}
+        return pool.max_pool(inputs, window_shape, strides or None, padding, **chosen)
+
+    return max_pool

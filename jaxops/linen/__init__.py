@@ -1,0 +1,20 @@
+"""``flax.linen`` with jaxops inside: ``from jaxops import linen as nn``.
+
+The layers and activations here replace their namesakes, and every other name is Flax's own.
+"""
+
+from jaxops._extras import import_extra
+from jaxops.layers.shell import forwarding
+
+__getattr__ = forwarding(__name__, import_extra("flax.linen", "flax", __name__))
+
+from jaxops.layers.activations import *
+from jaxops.layers.lsq import LSQ
+from jaxops.linen._layers import BatchNorm, Conv, Dropout, GroupNorm, LayerNorm, RMSNorm, max_pool
+from jaxops.linen._mlp import MLP, GatedMLP
+from jaxops.linen._quantized import QuantizedConv, QuantizedDense, Quantizer, calibrate
+
+__all__ = [
+    "LSQ", "MLP", "BatchNorm", "Conv", "Dropout", "GatedMLP", "GroupNorm", "LayerNorm",
+    "QuantizedConv", "QuantizedDense", "Quantizer", "RMSNorm", "calibrate", "max_pool",
+]  # fmt: skip
