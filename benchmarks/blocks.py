@@ -11,7 +11,8 @@ from flax import linen
 from jax import Array
 
 import jaxops
-from benchmarks.workloads import STOCK, Style, Workload, energy
+from benchmarks.workloads import STOCK, Style, Workload, energy, pooled_blocks
+from jaxops.linen import LSQ
 
 
 def _flax_batch_norm(x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
@@ -23,8 +24,29 @@ def _flax_batch_norm(x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
     return y, state["batch_stats"]["mean"], state["batch_stats"]["var"]
 
 
-def _flax(module: linen.Module, x: Array, **parameters: Array) -> Any:
+def _flax(module: linen.Module, x: Array, **parameters: Any) -> Any:
     return module.apply({"params": parameters}, x)
+
+
+_WEIGHTS, _INPUTS = LSQ(4), LSQ(4, signed=False)
+
+
+def _quantized_conv(x: Array, **parameters: Any) -> Array:
+    features = len(parameters["bias"])
+    layer = jaxops.linen.QuantizedConv(features, (3, 3), weights=_WEIGHTS, inputs=_INPUTS)
+    return _flax(layer, x, **parameters)
+
+
+def _stock_quantized_conv(
+    x: Array, kernel: Array, bias: Array, input_quantizer: Any, weight_quantizer: Any
+) -> Array:
+    def rounded(array: Array, quantizer: Any, lsq: LSQ, count: int) -> Array:
+        grid = {"qmin": lsq.qmin, "qmax": lsq.qmax, "grad_scale": (count * lsq.qmax) ** -0.5}
+        return STOCK.lsq_quantize(array, quantizer["step"], **grid)
+
+    x = rounded(x, input_quantizer, _INPUTS, x.size // len(x))
+    kernel = rounded(kernel, weight_quantizer, _WEIGHTS, kernel.size)
+    return STOCK.conv(x, kernel, bias, padding="SAME")
 
 
 FLAX = SimpleNamespace(
@@ -33,6 +55,7 @@ FLAX = SimpleNamespace(
         "layer_norm": functools.partial(_flax, linen.LayerNorm()),
         "rms_norm": functools.partial(_flax, linen.RMSNorm()),
         "batch_norm": _flax_batch_norm,
+        "quantized_conv": _stock_quantized_conv,
     }
 )
 
@@ -42,6 +65,7 @@ LEAN = SimpleNamespace(
     | {
         "layer_norm": functools.partial(jaxops.layer_norm, residual="output"),
         "rms_norm": functools.partial(jaxops.rms_norm, residual="output"),
+        "quantized_conv": _quantized_conv,
     }
 )
 
@@ -148,6 +172,14 @@ def resnet(inputs: tuple[int, ...] = (32, 56, 56, 64), depth: int = 6) -> Worklo
     return _stacked(
         block, [{"kernel": (3, 3, width, width), "norm": _norm(width)}] * 2, inputs, depth
     )
+
+
+def lsq(inputs: tuple[int, ...] = (32, 32, 32, 64), depth: int = 6) -> Workload:
+    """The pooled blocks, with every kernel and every convolution's input at 4 bits."""
+    workload = pooled_blocks(inputs, depth, lambda ops: ops.quantized_conv)
+    steps = {"input_quantizer": {"step": ()}, "weight_quantizer": {"step": ()}}
+    layers = [[conv | steps for conv in block] for block in workload.layers]
+    return dataclasses.replace(workload, layers=layers)
 
 
 def lm_head(tokens: int = 4096, width: int = 512, classes: int = 32000) -> Workload:

@@ -25,6 +25,7 @@ POLICIES = {
 WORKLOADS = {
     "VGG-16": workloads.vgg16(),
     "ResNet stem": workloads.resnet_stem(),
+    "LSQ": blocks.lsq(),
     "MLP": blocks.mlp(),
     "LM head": blocks.lm_head(),
     "GPT": blocks.gpt(),

@@ -108,13 +108,17 @@ def resnet_stem(batch: int = 32) -> Workload:
     return Workload(loss, layers, (batch, 224, 224, 3))
 
 
-def pooled_blocks(inputs: tuple[int, ...] = (32, 32, 32, 64), depth: int = 6) -> Workload:
+def pooled_blocks(
+    inputs: tuple[int, ...] = (32, 32, 32, 64),
+    depth: int = 6,
+    convolution: Callable[[Any], Any] = lambda ops: functools.partial(ops.conv, padding="SAME"),
+) -> Workload:
     """Two convolutions with ReLU and a pool, reshaped so that the block can repeat."""
 
     def loss(style: Style, layers: Any, x: Array) -> Array:
         def block(x: Array, convs: Any) -> Array:
             for conv in convs:
-                x = style.ops.relu(style.ops.conv(x, **conv, padding="SAME"))
+                x = style.ops.relu(convolution(style.ops)(x, **conv))
             return style.ops.max_pool(x, (2, 2), (2, 2)).reshape(inputs)
 
         return energy(style.stack(block, x, layers))

@@ -1,7 +1,6 @@
 """Train one Flax NNX CNN with stock ops and with jaxops, then fine-tune it at 4 bits."""
 
 import argparse
-import math
 import statistics
 import time
 from collections.abc import Iterator
@@ -9,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -20,73 +18,33 @@ from rich.progress import track
 from rich.table import Table
 
 import jaxops
+from jaxops.nnx import LSQ
 
 BATCH = 128
 HELD_OUT = 1000
 Data = tuple[np.ndarray, np.ndarray]
 
 
-class StockCNN(nnx.Module):
-    def __init__(self, rngs: nnx.Rngs) -> None:
-        self.conv1 = nnx.Conv(1, 32, (3, 3), rngs=rngs)
-        self.conv2 = nnx.Conv(32, 64, (3, 3), rngs=rngs)
-        self.head = nnx.Linear(7 * 7 * 64, 10, rngs=rngs)
+class CNN(nnx.Module):
+    """``layers`` is ``flax.nnx`` or ``jaxops.nnx``: the same parameters, the same gradients."""
 
-    def stage(self, conv: nnx.Conv, x: Array) -> Array:
-        return nnx.max_pool(nnx.relu(conv(x)), (2, 2), (2, 2))
-
-    def features(self, x: Array) -> Array:
-        return self.stage(self.conv2, self.stage(self.conv1, x)).reshape(len(x), -1)
+    def __init__(self, layers: Any, seed: int = 0) -> None:
+        rngs = nnx.Rngs(seed)
+        self.conv1 = layers.Conv(1, 32, (3, 3), rngs=rngs)
+        self.conv2 = layers.Conv(32, 64, (3, 3), rngs=rngs)
+        self.head = layers.Linear(7 * 7 * 64, 10, rngs=rngs)
+        self.relu, self.max_pool = layers.relu, layers.max_pool
 
     def __call__(self, x: Array) -> Array:
-        return self.head(self.features(x))
+        for conv in (self.conv1, self.conv2):
+            x = self.max_pool(self.relu(conv(x)), (2, 2), (2, 2))
+        return self.head(x.reshape(len(x), -1))
 
 
-class LeanCNN(StockCNN):
-    """The same parameters and the same gradients."""
-
-    def stage(self, conv: nnx.Conv, x: Array) -> Array:
-        assert conv.bias is not None
-        x = jaxops.conv(x, conv.kernel[...], conv.bias[...], padding="SAME")
-        return jaxops.max_pool(jaxops.relu(x), (2, 2), (2, 2))
-
-
-class Quantizer(nnx.Module):
-    """4-bit LSQ, with the initial step and the gradient scale of Esser et al."""
-
-    def __init__(self, sample: Array, *, signed: bool) -> None:
-        self.qmin, self.qmax = (-8, 7) if signed else (0, 15)
-        self.step = nnx.Param(2 * jnp.abs(sample).mean() / math.sqrt(self.qmax))
-        self.grad_scale = 1 / math.sqrt((sample.size if signed else sample[0].size) * self.qmax)
-
-    def __call__(self, x: Array) -> Array:
-        return jaxops.lsq_quantize(
-            x, self.step[...], qmin=self.qmin, qmax=self.qmax, grad_scale=self.grad_scale
-        )
-
-
-class QuantizedCNN(nnx.Module):
-    """A trained CNN in which every kernel, and every layer's input, has 4 bits."""
-
-    def __init__(self, model: LeanCNN, images: Array) -> None:
-        self.layers: nnx.List[Any] = nnx.List(
-            map(nnx.clone, (model.conv1, model.conv2, model.head))
-        )
-        inputs = (images, model.stage(model.conv1, images), model.features(images))
-        self.inputs = nnx.List(Quantizer(x, signed=False) for x in inputs)
-        self.kernels = nnx.List(Quantizer(layer.kernel[...], signed=True) for layer in self.layers)
-
-    def __call__(self, x: Array) -> Array:
-        for layer, quantize, quantize_kernel in zip(
-            self.layers, self.inputs, self.kernels, strict=True
-        ):
-            x, kernel, bias = quantize(x), quantize_kernel(layer.kernel[...]), layer.bias[...]
-            if isinstance(layer, nnx.Conv):
-                x = jaxops.relu(jaxops.conv(x, kernel, bias, padding="SAME"))
-                x = jaxops.max_pool(x, (2, 2), (2, 2))
-            else:
-                x = x.reshape(len(x), -1) @ kernel + bias
-        return x
+def quantized(model: CNN, bits: int, images: np.ndarray) -> CNN:
+    """A copy in which every kernel, and every layer's input, has ``bits`` bits."""
+    weights, inputs = LSQ(bits, per_channel=True), LSQ(bits, signed=False)
+    return jaxops.nnx.quantize(model, [images[:BATCH]], weights=weights, inputs=inputs)
 
 
 @dataclass(frozen=True)
@@ -137,22 +95,24 @@ def train(name: str, model: Any, data: Data, held_out: Data, steps: int, rate: f
         seconds.append(time.perf_counter() - start)
         losses.append(float(value))
     nnx.update(model, parameters)
-    predictions = nnx.jit(lambda model, images: model(images).argmax(-1))(model, held_out[0])
-    accuracy = float((predictions == held_out[1]).mean())
-    return Run(
-        losses, accuracy, step.memory_analysis().temp_size_in_bytes, statistics.median(seconds)
-    )
+    peak = step.memory_analysis().temp_size_in_bytes
+    return Run(losses, accuracy(model, held_out), peak, statistics.median(seconds))
+
+
+def accuracy(model: CNN, data: Data) -> float:
+    predictions = nnx.jit(lambda model, images: model(images).argmax(-1))(model, data[0])
+    return float((predictions == data[1]).mean())
 
 
 def compare(steps: int) -> dict[str, Run]:
     data, held_out = load_digits()
-    lean = LeanCNN(nnx.Rngs(0))
+    lean = CNN(jaxops.nnx)
     runs = {
         name: train(name, model, data, held_out, steps, rate=3e-3)
-        for name, model in (("stock JAX", StockCNN(nnx.Rngs(0))), ("jaxops", lean))
+        for name, model in (("stock JAX", CNN(nnx)), ("jaxops", lean))
     }
-    name, quantized = "jaxops, 4-bit LSQ", QuantizedCNN(lean, jnp.asarray(data[0][:BATCH]))
-    return runs | {name: train(name, quantized, data, held_out, max(steps // 2, 1), rate=3e-4)}
+    name, model = "jaxops, 4-bit LSQ", quantized(lean, 4, data[0])
+    return runs | {name: train(name, model, data, held_out, max(steps // 2, 1), rate=3e-4)}
 
 
 def show(runs: dict[str, Run]) -> None:

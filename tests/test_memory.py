@@ -71,3 +71,13 @@ def test_a_head_never_holds_all_logits(target):
     blocks = pytest.importorskip("benchmarks.blocks", reason="needs Flax")
     tokens, classes = 4099, 8191
     assert peak(blocks.lm_head(tokens, 64, classes), Style(), target) < tokens * classes / 2
+
+
+@pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scan"])
+def test_quantised_layers_need_a_fraction_of_the_memory(scan):
+    blocks = pytest.importorskip("benchmarks.blocks", reason="needs Flax")
+    workload = blocks.lsq((32, 32, 32, 16))
+    stock, ours = (
+        peak(workload, Style(ops, scan=scan), "cpu") for ops in (blocks.FLAX, blocks.LEAN)
+    )
+    assert stock / ours >= 2.8
