@@ -11,7 +11,7 @@ from flax import linen
 from jax import Array
 
 import jaxops
-from benchmarks.workloads import STOCK, Style, Workload, energy, pooled_blocks
+from benchmarks.workloads import STOCK, Style, Workload, pooled_blocks
 from jaxops.linen import LSQ
 
 
@@ -85,7 +85,7 @@ def _linear(x: Array, layer: Any) -> Array:
 def _mlp(ops: Any, x: Array, layer: Any) -> Array:
     hidden = _linear(ops.layer_norm(x, **layer["norm"]), layer["up"])
     out = ops.activation_linear(x=hidden, **layer["down"], activation=jaxops.gelu)
-    return x + ops.dropout(jax.random.wrap_key_data(layer["key"]), out, 0.1)
+    return x + ops.dropout(layer["key"], out, 0.1)
 
 
 def _mlp_shapes(width: int) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _attention(ops: Any, qkv: Array, head_size: int = 64) -> Array:
 
 def _stacked(block: Any, shapes: Any, inputs: tuple[int, ...], depth: int) -> Workload:
     def loss(style: Style, layers: Any, x: Array) -> Array:
-        return energy(style.stack(functools.partial(block, style.ops), x, layers))
+        return style.energy(style.stack(functools.partial(block, style.ops), x, layers))
 
     return Workload(loss, [shapes] * depth, inputs, repeats=True)
 

@@ -19,6 +19,10 @@ STOCK = SimpleNamespace(**{name: op.stock for name, op in OPS.items()})
 Block = Callable[[Array, Any], Array]
 
 
+def energy(x: Array) -> Array:
+    return jnp.mean(jnp.square(x.astype(jnp.float32)))
+
+
 @dataclass(frozen=True)
 class Style:
     """How a model is built."""
@@ -26,6 +30,7 @@ class Style:
     ops: Any = jaxops
     policy: Any = None  # if set, each block is under jax.checkpoint with this policy
     scan: bool = False
+    energy: Callable[[Any], Any] = energy  # turns the last activations into a loss
 
     def wrap(self, block: Block) -> Block:
         if self.policy is None:
@@ -63,10 +68,6 @@ class Workload:
         return jax.value_and_grad(functools.partial(self.loss, style), allow_int=True)
 
 
-def energy(x: Array) -> Array:
-    return jnp.mean(jnp.square(x.astype(jnp.float32)))
-
-
 def conv_shapes(size: int, channels: int, features: int) -> dict[str, tuple[int, ...]]:
     return {"kernel": (size, size, channels, features), "bias": (features,)}
 
@@ -80,7 +81,7 @@ def conv_stages(inputs: tuple[int, ...], stages: list[list[int]]) -> Workload:
                 x = style.ops.relu(style.ops.conv(x, **conv, padding="SAME"))
             return style.ops.max_pool(x, (2, 2), (2, 2))
 
-        return energy(style.stack(stage, x, layers))
+        return style.energy(style.stack(stage, x, layers))
 
     widths = itertools.pairwise([inputs[-1], *itertools.chain(*stages)])
     return Workload(loss, [[conv_shapes(3, *next(widths)) for _ in s] for s in stages], inputs)
@@ -102,7 +103,7 @@ def resnet_stem(batch: int = 32) -> Workload:
             hidden = ops.relu(ops.conv(x, **convs[0], padding="SAME"))
             return ops.relu(x + ops.conv(hidden, **convs[1], padding="SAME"))
 
-        return energy(style.stack(block, style.wrap(stem)(x, layers[0]), layers[1:]))
+        return style.energy(style.stack(block, style.wrap(stem)(x, layers[0]), layers[1:]))
 
     layers = [conv_shapes(7, 3, 64), *[[conv_shapes(3, 64, 64)] * 2] * 2]
     return Workload(loss, layers, (batch, 224, 224, 3))
@@ -121,7 +122,7 @@ def pooled_blocks(
                 x = style.ops.relu(convolution(style.ops)(x, **conv))
             return style.ops.max_pool(x, (2, 2), (2, 2)).reshape(inputs)
 
-        return energy(style.stack(block, x, layers))
+        return style.energy(style.stack(block, x, layers))
 
     width = inputs[-1]
     convs = [conv_shapes(3, width, width), conv_shapes(3, width, 4 * width)]

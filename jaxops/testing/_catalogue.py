@@ -47,14 +47,14 @@ def subject_for(
     return Subject(
         positional(ours),
         positional(op.stock),
-        [_array(draw, sizes, random) for draw in draws.values()],
+        [draw_array(draw, sizes, random) for draw in draws.values()],
         {n: [d.shape.index(n) if n in d.shape else None for d in draws.values()] for n in sizes},
         straight_through=op.straight_through,
         error_bounds={n: r.error_bounds for n, r in op.residuals.items()}.get(residual or ""),
     )
 
 
-def _array(draw: Draw, sizes: Mapping[str, int], random: np.random.Generator) -> Any:
+def draw_array(draw: Draw, sizes: Mapping[str, int], random: np.random.Generator) -> Any:
     shape = tuple(sizes[size] if isinstance(size, str) else size for size in draw.shape)
     if draw.kind == "key":
         return jax.random.key(0)

@@ -1,0 +1,1 @@
+"""CPU time beside stock JAX, checkpointing and PyTorch: ``python -m benchmarks.speed``."""

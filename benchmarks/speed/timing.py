@@ -1,0 +1,46 @@
+"""Timing contenders in turns, so that a busy machine slows them alike."""
+
+import contextlib
+import ctypes
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+Run = Callable[[], Any]  # returns once its work is done
+
+
+def keep_memory() -> None:
+    """Stop glibc from returning memory, as page faults would swamp the timings."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+    with contextlib.suppress(OSError, AttributeError):
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL("libc.so.6").mallopt(option, value)
+
+
+def seconds(run: Run, calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
+
+
+def in_turns(runs: Mapping[str, Run], budget: float) -> dict[str, list[float]]:
+    """Seconds per call in each of 3 to 15 rounds, which together take about ``budget``."""
+    once = {name: seconds(run) for name, run in runs.items()}
+    calls = {name: math.ceil(budget / 15 / len(runs) / time) for name, time in once.items()}
+    rounds = round(budget / sum(calls[name] * once[name] for name in runs))
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(min(max(rounds, 3), 15)):
+        for name, run in runs.items():
+            if once[name] < 0.05:  # takes over the caches, and outlasts another's spinning threads
+                run()
+            samples[name].append(seconds(run, calls[name]))
+    return samples
+
+
+def quartiles(numerators: list[float], denominators: list[float]) -> list[float]:
+    """Of the ratios within each round."""
+    return np.quantile(np.divide(numerators, denominators), [0.25, 0.5, 0.75]).tolist()
