@@ -6,9 +6,15 @@ from typing import Any
 
 import jax
 
+# The last two are public in jax.extend, whose import takes 80 ms as it brings in part of Pallas.
+from jax._src.array import ArrayImpl
+from jax._src.core import Primitive as Primitive
+from jax._src.interpreters.pxla import get_default_device as get_default_device
+
 from jaxops._extras import import_extra
 
 JAX_VERSION = jax.__version_info__[:2]
+CONCRETE_ARRAY: type = ArrayImpl
 
 
 def bound_axes(sizes: Mapping[Any, int]) -> AbstractContextManager[Any]:

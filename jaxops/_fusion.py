@@ -11,9 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._packing import Packed
+from jaxops._reductions import fused_sum, is_tuned, largest, padded_sum
 from jaxops._types import Shape, cast, compute_dtype, is_float, sum_to_shape
 
 Values = Mapping[str, Any]
+
+
+def negligible(dtype: Any) -> float:
+    """Small enough to vanish beside 1, with a square that does not underflow."""
+    return math.sqrt(jnp.finfo(dtype).tiny)
 
 
 class Backend(Protocol):
@@ -31,9 +37,16 @@ class Backend(Protocol):
     def index(self) -> Array:
         """Each element's position along the last axis."""
 
-    def sum(self, *terms: Array) -> tuple[Array, ...]: ...
+    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
+        """The first ``simple`` terms have no select, and no part that anything else reads."""
 
-    def max(self, term: Array) -> Array: ...
+    def nonzero_sum(self, term: Array) -> Array:
+        """The sum of a term that is not negative, plus a ``negligible`` amount."""
+
+    def max(self, term: Array, at_least: float = -math.inf) -> Array: ...
+
+    def pick(self, term: Array, index: Array) -> Array | None:
+        """Each row's element at ``index``, or None where a masked sum is the better way to it."""
 
     def power(self, base: Array, exponent: Array) -> Array: ...
 
@@ -71,6 +84,7 @@ class XlaBackend:
     shape: Shape
     axes: tuple[int, ...]
     axis_names: tuple[Any, ...] = ()
+    operands: tuple[Any, ...] = ()  # already in memory, so best summed as they are
 
     @property
     def count(self) -> Any:
@@ -82,14 +96,27 @@ class XlaBackend:
         local = lax.iota(jnp.int32, self.shape[-1])
         return local + lax.axis_index(self.axis_names) * local.size if self.axis_names else local
 
-    def sum(self, *terms: Array) -> tuple[Array, ...]:
-        sums = tuple(term.sum(self.axes, keepdims=True) for term in terms)
+    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
+        sums = tuple(self.sum_over(term, self.axes, i < simple) for i, term in enumerate(terms))
         return lax.psum(sums, self.axis_names) if self.axis_names else sums
 
-    def max(self, term: Array) -> Array:
+    def sum_over(self, term: Array, axes: tuple[int, ...], simple: bool = False) -> Array:
+        stored = any(term is operand for operand in self.operands)
+        return fused_sum(term, axes, simple or stored)
+
+    def nonzero_sum(self, term: Array) -> Array:
+        local = padded_sum(term, self.axes, negligible(term.dtype))
+        return lax.psum(local, self.axis_names) if self.axis_names else local
+
+    def max(self, term: Array, at_least: float = -math.inf) -> Array:
         # Formulas use a maximum only as a shift that cancels, so it carries no gradient.
-        local = lax.stop_gradient(term).max(self.axes, keepdims=True, initial=-jnp.inf)
+        local = largest(lax.stop_gradient(term), self.axes, at_least)
         return lax.pmax(local, self.axis_names) if self.axis_names else local
+
+    def pick(self, term: Array, index: Array) -> Array | None:
+        if self.axis_names or not is_tuned(term, self.axes):
+            return None
+        return jnp.take_along_axis(term, index, -1, mode="clip")
 
     def power(self, base: Array, exponent: Array) -> Array:
         return jnp.power(base, exponent)
@@ -102,9 +129,9 @@ def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
     for name, array in arrays.items():
         unpacked = array.unpack() if isinstance(array, Packed) else array
         values[name] = cast(unpacked, dtype) if is_float(unpacked) else unpacked
-    backend = XlaBackend(fusion.shape(arrays), fusion.axes, fusion.axis_names)
+    backend = XlaBackend(fusion.shape(arrays), fusion.axes, fusion.axis_names, (*values.values(),))
     results = fusion.formula(backend, values)
     return {
-        name: cast(sum_to_shape(results[name], output.shape), output.dtype)
+        name: cast(sum_to_shape(results[name], output.shape, backend.sum_over), output.dtype)
         for name, output in fusion.outputs.items()
     }

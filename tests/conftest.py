@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -8,6 +9,7 @@ from jaxops._compiler import allow_missing_gpu, has_gpu_compiler
 from jaxops.pallas import available_kernel
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
+gc.set_threshold(100_000)  # tracing makes many objects, and collecting less saves a tenth
 allow_missing_gpu()
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")

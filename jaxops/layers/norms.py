@@ -1,7 +1,6 @@
 """Normalisation layers. NNX and Linen give their settings the same names."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,7 +35,7 @@ def normalize(
         p if p is None else jnp.reshape(p, with_rank(jnp.shape(p), x.ndim)) for p in (scale, bias)
     )
     # Rounding inside the op keeps the array that it saves the one that the next layer gets.
-    layout = replace(layout, dtype=None if dtype is None else np.dtype(jnp.result_type(dtype)))
+    layout = layout._replace(dtype=None if dtype is None else np.dtype(jnp.result_type(dtype)))
     return apply_norm(layer._op, x, scale, bias, epsilon, layout, **choices(layer))
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.extend.backend import get_default_device
+
+from jaxops._compat import get_default_device
 
 # Mosaic assumes Hopper for any GPU but the default device, and a wrong guess aborts the process.
 _HOPPER = re.compile(r"NVIDIA G?H\d")

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops import _compat
@@ -15,8 +14,6 @@ from jaxops._fusion import Fusion, Values, evaluate
 from jaxops.pallas.devices import has_mosaic, runs_kernels, target_device
 from jaxops.pallas.passes import reductions
 from jaxops.pallas.tiling import Unservable
-from jaxops.pallas.transforms import composable
-from jaxops.pallas.views import needs_copies
 
 
 @dataclass(frozen=True)
@@ -57,8 +54,13 @@ class Request:
 def run(fusion: Fusion, arrays: Values, request: Request, pays: bool) -> dict[str, Array]:
     """``pays`` says whether a kernel should be chosen where no implementation is named."""
     chosen = pays and request.capable and request.implementation is None
-    wanted = request.names_kernel or (chosen and not needs_copies(fusion, arrays))
-    if not wanted or 0 in fusion.shape(arrays):
+    if not (chosen or request.names_kernel) or 0 in fusion.shape(arrays):
+        return evaluate(fusion, arrays)
+    # Imported here, so that a program without kernels does not wait for their code.
+    from jaxops.pallas.transforms import composable
+    from jaxops.pallas.views import needs_copies
+
+    if chosen and needs_copies(fusion, arrays):
         return evaluate(fusion, arrays)
     interpret = request.implementation == "interpret"
     kernel = functools.partial(composable, fusion, interpret=interpret)
@@ -94,7 +96,7 @@ def _lower_for_cuda(context: Any, x: Any, request: Request) -> list[Any]:
 
 
 # Only lowering knows the platform: a machine without a GPU may well be compiling for one.
-_require_gpu_p = Primitive("jaxops_require_gpu")
+_require_gpu_p = _compat.Primitive("jaxops_require_gpu")
 _require_gpu_p.def_abstract_eval(lambda x, request: x)
 _require_gpu_p.def_impl(lambda x, request: jax.jit(lambda x: require_gpu(x, request))(x))
 ad.deflinear2(_require_gpu_p, lambda g, x, request: [g])

@@ -5,6 +5,7 @@ stops the trace at the first that it does not.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._fusion import Fusion, Values, XlaBackend, evaluate
+from jaxops._fusion import Fusion, Values, XlaBackend, evaluate, negligible
 from jaxops.pallas.tiles import Tile
 
 
@@ -48,11 +49,18 @@ class TileBackend:
     def index(self) -> Array:
         return self.tile.index() + self.start
 
-    def sum(self, *terms: Array) -> tuple[Array, ...]:
+    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
         return self._answer(SUM, terms)
 
-    def max(self, term: Array) -> Array:
-        return self._answer(_MAX, (term,))[0]
+    def nonzero_sum(self, term: Array) -> Array:
+        return self.sum(term)[0] + negligible(term.dtype)
+
+    def max(self, term: Array, at_least: float = -math.inf) -> Array:
+        (peak,) = self._answer(_MAX, (term,))
+        return peak if at_least == -math.inf else jnp.maximum(peak, at_least)
+
+    def pick(self, term: Array, index: Array) -> None:
+        return None
 
     def power(self, base: Array, exponent: Array) -> Array:
         """Mosaic has no ``pow``. The relative error grows with ``|exponent * log(base)|``."""
@@ -74,13 +82,19 @@ class _Census(XlaBackend):
 
     found: list[tuple[Reduction, int]] = field(default_factory=list)
 
-    def sum(self, *terms: Array) -> tuple[Array, ...]:
+    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
         self.found.append((SUM, len(terms)))
         return super().sum(*terms)
 
-    def max(self, term: Array) -> Array:
+    def nonzero_sum(self, term: Array) -> Array:
+        return self.sum(term)[0]
+
+    def max(self, term: Array, at_least: float = -math.inf) -> Array:
         self.found.append((_MAX, 1))
         return super().max(term)
+
+    def pick(self, term: Array, index: Array) -> None:
+        return None
 
 
 def reductions(fusion: Fusion, arrays: Mapping[str, Array]) -> list[tuple[Reduction, int]]:

@@ -64,10 +64,12 @@ def _best_tap(
     first = _first_real_tap(geometry)
 
     def candidate(tap: Any) -> tuple[Array, Array]:
-        offsets = _digits(tap, [slide.window for slide in geometry])
-        values = _strided(padded, geometry, offsets)
+        offsets = digits(tap, [slide.window for slide in geometry])
+        values = within_windows(padded, geometry, offsets)
         code = jnp.asarray(tap * weight).astype(dtype)
-        return values, code if inner is None else _strided(padded_inner, geometry, offsets) + code
+        return values, code if inner is None else within_windows(
+            padded_inner, geometry, offsets
+        ) + code
 
     def step(tap: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         (best, best_code), (values, code) = state, candidate(tap)
@@ -92,7 +94,7 @@ def _first_real_tap(geometry: Geometry) -> Array | None:
     return first
 
 
-def _strided(padded: Array, geometry: Geometry, offsets: Sequence[Any]) -> Array:
+def within_windows(padded: Array, geometry: Geometry, offsets: Sequence[Any]) -> Array:
     """The element at ``offsets`` within every window."""
     for slide, offset in zip(geometry, offsets, strict=True):
         length = (slide.outputs - 1) * slide.stride + 1
@@ -123,7 +125,7 @@ def gather_gradient(g: Array, winners: Array, geometry: Geometry) -> Array:
     def term(step: Any) -> Array:
         shifted_g, shifted_winners = g, winners
         tap, is_tap = jnp.int32(0), jnp.bool_(True)
-        choices = _digits(step, list(map(len, lags)))
+        choices = digits(step, list(map(len, lags)))
         for slide, options, choice, count, axis in zip(
             geometry, lags, choices, blocks, phase_axes, strict=True
         ):
@@ -152,7 +154,7 @@ def _fold(step: Callable[[Any, Any], Any], first: Any, count: int) -> Any:
     return functools.reduce(lambda state, index: step(index, state), range(1, count), first)
 
 
-def _digits(number: Any, bases: Sequence[int]) -> list[Any]:
+def digits(number: Any, bases: Sequence[int]) -> list[Any]:
     return [number // math.prod(bases[i + 1 :]) % base for i, base in enumerate(bases)]
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._compat import CONCRETE_ARRAY
 from jaxops._fusion import Values
 from jaxops._types import Shape
 
@@ -28,8 +29,12 @@ def is_number(value: object) -> bool:
 _OPERAND_TYPES = (Array, np.ndarray, np.generic, float, int, complex)
 
 
+# Told apart at a glance, as isinstance on JAX's abstract classes would slow an eager call.
+PLAIN_TYPES = frozenset({CONCRETE_ARRAY, float, int})
+
+
 def check_operand(op: str, argument: str, value: object) -> None:
-    if not isinstance(value, _OPERAND_TYPES):
+    if type(value) not in PLAIN_TYPES and not isinstance(value, _OPERAND_TYPES):
         got = f"{type(value).__name__} {reprlib.repr(value)}"
         reject(op, argument, "an array or a number", got, TypeError)
 
@@ -41,6 +46,8 @@ def check_real(op: str, argument: str, array: Array) -> None:
 
 def as_array(op: str, argument: str, value: Any) -> Array:
     """An array from an array, a number or, as masks and labels are often written, a list."""
+    if type(value) is CONCRETE_ARRAY:
+        return value
     if not isinstance(value, list | tuple):
         check_operand(op, argument, value)
     return jnp.asarray(value)
@@ -50,6 +57,8 @@ def check_known(
     op: str, argument: str, value: Any, accepted: str, holds: Callable[[Any], Any]
 ) -> None:
     """Check an operand's value, unless it is traced and so has none yet."""
+    if is_number(value) and holds(value) is True:
+        return
     check_operand(op, argument, value)
     if not isinstance(value, jax.core.Tracer):
         known = np.asarray(value)
@@ -91,7 +100,9 @@ def as_int(op: str, argument: str, value: Any, minimum: int | None = None) -> in
 def as_axes(op: str, axis: Any, x: Any) -> tuple[int, ...]:
     """Distinct negative axes of ``x``, in the order given. None means every axis."""
     check_operand(op, "x", x)
-    rank = np.ndim(x)
+    rank = getattr(x, "ndim", 0)
+    if type(axis) is int and -rank <= axis < 0:
+        return (axis,)
     if axis is None:
         return tuple(range(-rank, 0))
     axes = [as_int(op, "axis", a) for a in (axis if isinstance(axis, list | tuple) else [axis])]

@@ -1,6 +1,9 @@
 """Convolution with a bias, in one to three spatial axes."""
 
+import functools
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +13,17 @@ from jax.typing import ArrayLike
 
 from jaxops._fusion import Values
 from jaxops._types import (
+    Shape,
     add_bias,
     cast,
     explicit_spec,
     free_entry,
+    is_float,
     sum_to_shape,
     widen,
     with_auto_sharding,
 )
+from jaxops.vjp import conv_cpu
 from jaxops.vjp.checks import as_int, check_operand, reject
 from jaxops.vjp.core import apply
 from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, register
@@ -57,10 +63,45 @@ def _out_spec(x: Array, kernel: Array, channels_last: bool) -> jax.P:
     return jax.P(*batch, *space, features) if channels_last else jax.P(*batch, features, *space)
 
 
-def _forward(values: Values) -> Array:
+def _by_platform(
+    settings: Values, result: str, x_shape: Shape, general: Callable[..., Array], *operands: Array
+) -> Array:
+    """``general(*operands)``, unless a CPU has a better way to this result. A GPU keeps cuDNN."""
+    geometry, last = settings["geometry"], settings["channels_last"]
+    rank = len(geometry)
+    channel = -1 if last else -rank - 1
+    form = conv_cpu.forms(geometry, settings["groups"], x_shape[channel]).get(result)
+    empty = 0 in (*x_shape, *operands[1].shape, *(slide.outputs for slide in geometry))
+    if form is None or empty or not is_float(operands[0]):
+        return general(*operands)
+    moved = [replace(slide, axis=axis) for axis, slide in enumerate(geometry, -rank - 1)]
+    kernel_axes = (-2, -1) if last else (1, 0)
+
+    def images(array: Array) -> Array:
+        array = jnp.moveaxis(array, channel, -1)
+        return array.reshape(math.prod(array.shape[: -rank - 1]), *array.shape[-rank - 1 :])
+
+    def on_cpu(first: Array, second: Array) -> Array:
+        if result == "kernel":
+            return jnp.moveaxis(form(moved, images(first), images(second)), (-2, -1), kernel_axes)
+        out = form(moved, images(first), jnp.moveaxis(second, kernel_axes, (-2, -1)))
+        return jnp.moveaxis(out.reshape(*x_shape[: -rank - 1], *out.shape[1:]), -1, channel)
+
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=general)
+
+
+def _forward(values: Values, tuned: bool = False) -> Array:
     def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
         dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
-        out = _convolve(values, cast(x, dtype), cast(kernel, dtype))
+        operands, general = (
+            (cast(x, dtype), cast(kernel, dtype)),
+            functools.partial(_convolve, values),
+        )
+        out = (
+            _by_platform(values, "out", x.shape, general, *operands)
+            if tuned
+            else general(*operands)
+        )
         return out if bias is None else add_bias(out, bias.reshape(_bias_shape(values, len(bias))))
 
     x, kernel = values["x"], values["kernel"]
@@ -73,7 +114,7 @@ _PARTNER = {"x": "kernel", "kernel": "x"}
 
 def _save(call: Call, values: Values) -> Saved:
     partners = [_PARTNER[name] for name in call.wanted if name in _PARTNER]
-    return Saved(_forward(values), {name: values[name] for name in partners}, {})
+    return Saved(_forward(values, tuned=True), {name: values[name] for name in partners}, {})
 
 
 def _transposed(call: Call, name: str, g: Array, partner: Array) -> Array:
@@ -95,7 +136,9 @@ def _backward(call: Call, saved: Values, g: Array) -> Values:
         if name == "bias":
             shape = call.types[name].shape
             return sum_to_shape(widen(g), _bias_shape(call.settings, shape[0])).reshape(shape)
-        return _transposed(call, name, g, cast(saved[_PARTNER[name]], g.dtype))
+        general, partner = functools.partial(_transposed, call, name), saved[_PARTNER[name]]
+        x_shape = call.types["x"].shape
+        return _by_platform(call.settings, name, x_shape, general, g, cast(partner, g.dtype))
 
     return with_auto_sharding(
         lambda saved, g: {name: gradient(name, saved, g) for name in call.wanted},
@@ -162,6 +205,7 @@ _CONV = register(
         ],
         optional=("bias",),
         has_kernel=False,
+        tuned=functools.partial(_forward, tuned=True),
     )
 )
 

@@ -11,14 +11,17 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._fusion import Values
-from jaxops._options import Preferences, preferences, wants_autodiff
+from jaxops._options import preferences, wants_autodiff
 from jaxops._types import cast, explicit_spec, is_float, vary_over, varying_axes
 from jaxops.pallas import Request, require_gpu
-from jaxops.vjp.checks import check_operand, check_real, is_number
+from jaxops.vjp.checks import PLAIN_TYPES, check_operand, check_real
 from jaxops.vjp.ledger import Ledger
 from jaxops.vjp.record import Call, Op, Residual
 
 Items = tuple[tuple[Any, ...], ...]
+_NUMBERS = (float, int)
+# The ops' defaults are constants even eagerly: passing a number costs as much as a small op.
+_DEFAULTS = frozenset({0.0, 1.0, 0.01, 1e-5, 1e-6})
 
 
 def apply(
@@ -26,15 +29,17 @@ def apply(
 ) -> Any:
     """Call ``op``. ``operands`` are arrays, numbers or None; ``settings`` are hashable."""
     traced = _check_arguments(op, operands, residual, implementation)
-    # The scope is read here because the forward rule may be traced after it has closed.
-    choices = (op, residual, implementation, preferences(), tuple(settings.items()))
-    if not traced:
-        # Numbers stay arguments, so that an eager call with a new one does not compile again.
-        return _compiled(*choices, ())(operands)
-    # The repr tells apart what == does not: 1 from 1.0, and 0.0 from -0.0.
-    numbers = tuple((name, v, repr(v)) for name, v in operands.items() if is_number(v))
-    arrays = {name: value for name, value in operands.items() if not is_number(value)}
-    return _compiled(*choices, numbers)(arrays)
+    static = tuple(settings.items()) if settings else ()
+    # In an eager call a number stays an argument, so that a new one does not compile again.
+    names, arrays, numbers = [], [], []
+    for name, value in operands.items():
+        if type(value) in _NUMBERS and (traced or value in _DEFAULTS):
+            # The last part tells apart what == does not: 1 from 1.0, and 0.0 from -0.0.
+            numbers.append((name, value, type(value) if value else repr(value)))
+        else:
+            names.append(name)
+            arrays.append(value)
+    return _compiled(op, residual, implementation, static, tuple(names), tuple(numbers))(*arrays)
 
 
 def apply_checkpointed(
@@ -59,12 +64,15 @@ def _check_arguments(
     op: Op, operands: Values, residual: str | None, implementation: str | None
 ) -> bool:
     """Check what is cheap enough for every eager call, and tell whether any operand is traced."""
-    op.check_choices(residual, implementation)
+    if residual is not None or implementation is not None:
+        op.check_choices(residual, implementation)
     traced = False
     for name, value in operands.items():
+        if type(value) in PLAIN_TYPES or (value is None and name in op.optional):
+            continue
         if isinstance(value, jax.core.Tracer):
             traced = True
-        elif value is not None or name not in op.optional:
+        else:
             check_operand(op.name, name, value)
     return traced
 
@@ -82,19 +90,20 @@ def _compiled(
     op: Op,
     residual: str | None,
     implementation: str | None,
-    scope: Preferences,
     settings: Items,
+    names: tuple[str, ...],
     numbers: Items,
-) -> Callable[[Values], Any]:
+) -> Callable[..., Any]:
     """A jitted function of the array operands, so that a model's repeated layers trace once."""
-    default = next(iter(op.residuals.values()))
-    chosen = op.residuals.get(residual or scope.residual or "", default)
-    required = implementation is not None
-    if not required and scope.implementation in op.implementations:
-        implementation = scope.implementation
+    default, named = next(iter(op.residuals.values())), implementation
     constants = {name: value for name, value, _ in numbers}
 
-    def call(operands: Values) -> Any:
+    def call(*given: Any) -> Any:
+        # The scope is part of jit's key. It is read here, as the rules may be traced after it.
+        scope, operands = preferences(), dict(sorted(zip(names, given, strict=True)))
+        chosen = op.residuals.get(residual or scope.residual or "", default)
+        preferred = scope.implementation if scope.implementation in op.implementations else None
+        implementation, required = named or preferred, named is not None
         arrays = {name: value for name, value in operands.items() if value is not None}
         static = dict(settings) | {name: None for name in operands if name not in arrays}
         with _standard_promotion():
@@ -123,11 +132,12 @@ def _custom_vjp(
     types = {name: jax.typeof(array) for name, array in arrays.items()}
     floats = tuple(name for name, array in arrays.items() if is_float(array))
     ledger = Ledger(len(arrays), len(floats))
+    left_to_xla = residual.cheap_on_gpu and request.on_gpu
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
     @jax.custom_vjp
     def function(arrays: Values) -> Any:
-        return op.forward({**settings, **constants, **arrays})
+        return (op.tuned or op.forward)({**settings, **constants, **arrays})
 
     @_as_when_called(precision)
     def forward(primals: Values) -> tuple[Any, Any]:
@@ -136,7 +146,7 @@ def _custom_vjp(
         call = Call(request, settings, constants, types, wanted)
         arrays = {name: primal.value for name, primal in primals.items()}
         out, kept, made = residual.save(call, {**settings, **constants, **arrays})
-        if made or residual.pins_output:
+        if made or (residual.pins_output and not left_to_xla):
             # Without this XLA makes what is saved late, and keeps its large source alive.
             unfenced, (out, made) = out, lax.optimization_barrier((out, made))
             # A saved output must stay the very array that the next op receives.
@@ -153,7 +163,7 @@ def _custom_vjp(
             return (dict.fromkeys(types),)
         g = require_gpu(g, request)
         # Without this XLA unpacks or recomputes early, and holds the result through the forward.
-        if residual.recomputes and not (residual.cheap_on_gpu and request.on_gpu):
+        if residual.recomputes and not left_to_xla:
             kept, made, g = lax.optimization_barrier((kept, made, g))
         elif made:
             made, g = lax.optimization_barrier((made, g))

@@ -12,6 +12,7 @@ from jaxops._types import cast, compute_dtype, float_dtype, is_float
 from jaxops.vjp import entropy
 from jaxops.vjp.checks import is_number, reject
 from jaxops.vjp.core import apply
+from jaxops.vjp.pointwise import blocked
 from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, fuse_forward, register
 
 
@@ -33,6 +34,20 @@ def _run(values: Values, call: Call | None = None) -> tuple[Array, Values, Value
         call, entropy.losses, settings, arrays, outputs, axes=(-1,), row_values=names
     )
     return cast(statistics.pop("loss")[..., 0], dtype), arrays, statistics
+
+
+def _forward(values: Values) -> Array:
+    """Blanks the ignored rows, or JAX's own gradient would carry a NaN out of them."""
+    logits = jnp.asarray(values["logits"])
+    classes = entropy.targets(values["labels"], logits.shape[-1], values["ignore_index"]).get(
+        "classes"
+    )
+    return _run(
+        {
+            **values,
+            "logits": logits if classes is None else blocked(logits, classes == entropy.IGNORED),
+        }
+    )[0]
 
 
 def _save(call: Call, values: Values) -> Saved:
@@ -76,10 +91,11 @@ _CLASSES = Draw(("batch",), 0, 8, "int")
 _CROSS_ENTROPY = register(
     Op(
         "cross_entropy",
-        lambda values: _run(values)[0],
+        _forward,
         {"input": Residual(_save, _backward, recomputes=True)},
         _check,
         stock,
+        tuned=lambda values: _run(values)[0],
         samples=[
             {"logits": Draw(), "labels": _CLASSES},
             {

@@ -12,7 +12,7 @@ from jax import Array
 from jaxops._fusion import Backend, Values, XlaBackend
 from jaxops._types import Shape, cast, is_float
 from jaxops.vjp.checks import as_array, as_int, check_known, is_number, reject
-from jaxops.vjp.maths import select
+from jaxops.vjp.maths import clamp, select
 from jaxops.vjp.pointwise import blocked
 from jaxops.vjp.softmax import nonzero
 
@@ -83,13 +83,19 @@ def _by_class(values: Values, result: Array) -> Array:
 def losses(values: Values) -> dict[str, Array]:
     """Per row, the ``loss`` and the statistics that ``gradients`` reads."""
     backend, logits = values["backend"], values["logits"]
-    if "classes" in values:
-        logits = blocked(logits, values["classes"] == IGNORED)
-    peak = backend.max(logits)
-    shifted, (_, target) = _shift(logits, peak), _distribution(backend, values)
-    # A class with no weight may have a logit of -inf.
-    weighted = target * blocked(shifted, (target == 0) & (shifted == -jnp.inf))
-    total, picked, *mass = backend.sum(jnp.exp(shifted), weighted, *[target] * ("labels" in values))
+    peak, largest = backend.max(logits), float(jnp.finfo(logits.dtype).max)
+    # The exponential of _shift, by arithmetic alone, which a CPU fuses into the sum.
+    weights = jnp.exp(jnp.minimum(logits, largest) - clamp(peak, -largest, largest))
+    one_class = "classes" in values and values["label_smoothing"] is None
+    logit = backend.pick(logits, values["classes"]) if one_class else None
+    if logit is not None:
+        total, picked, mass = backend.sum(weights, simple=1)[0], _shift(logit, peak), []
+    else:
+        shifted, (_, target) = _shift(logits, peak), _distribution(backend, values)
+        # A class with no weight may have a logit of -inf.
+        weighted = target * blocked(shifted, (target == 0) & (shifted == -jnp.inf))
+        terms = weights, weighted, *[target] * ("labels" in values)
+        total, picked, *mass = backend.sum(*terms, simple=1)
     statistics = {"peak": peak, "log_total": jnp.log(nonzero(total))}
     if mass:  # probabilities need not add up to 1
         statistics["mass"] = mass[0]

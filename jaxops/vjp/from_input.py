@@ -28,24 +28,33 @@ _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
-def _gelu_weight(x: Array, approximate: bool) -> tuple[Array, Array]:
-    """The weight ``w`` in ``gelu(x) = x * w(x)``, and ``x`` times its slope."""
-    x = maths.clamp(x)
-    if not approximate:
-        cdf, density = normal.cdf_and_density(x)
-        return cdf, x * density
-    rising, falling = maths.logistic_pair(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
-    return rising, x * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x) * (rising * falling)
+def _gap_to_relu(x: Array, approximate: bool) -> tuple[Array, Array]:
+    """How far GELU lies below ReLU, and that gap's slope in ``|x|``."""
+    distance = select(x >= 0, x, -x)
+    distance = select(distance > maths.SATURATION, maths.SATURATION, distance)
+    if approximate:
+        square = distance * distance
+        decay = jnp.exp(distance * (-_GELU_LINEAR - _GELU_CUBIC * square))
+        rest = 1 / (1 + decay)
+        tail = decay * rest
+        density = (_GELU_LINEAR + 3 * _GELU_CUBIC * square) * (tail * rest)
+    else:
+        tail, density = normal.tail_and_density(distance)
+    return distance * tail, tail - distance * density
+
+
+def _gelu(x: Array, approximate: bool) -> Array:
+    return select(x >= 0, x, 0) - _gap_to_relu(x, approximate)[0]
 
 
 def _gelu_gradient(g: Array, x: Array, approximate: bool) -> Array:
-    weight, change = _gelu_weight(x, approximate)
-    return g * (weight + change)
+    slope = _gap_to_relu(x, approximate)[1]
+    return g * select(x >= 0, 1 - slope, slope)
 
 
 _GELU = Pointwise(
     "gelu",
-    value=lambda x, approximate: maths.gate(x, _gelu_weight(x, approximate)[0]),
+    value=_gelu,
     rules=_rules(_gelu_gradient) | {"inverted": inverted.GELU},
 ).declare(stock=jax.nn.gelu, samples=[{"x": Draw()}, {"x": Draw(), "approximate": False}])
 

@@ -231,7 +231,7 @@ def selu(x: ArrayLike, *, residual: str | None = None, implementation: str | Non
 
 
 def _softplus(x: Array) -> Array:
-    return select(x >= 0, x, 0) + jnp.log1p(jnp.exp(maths.minus_abs(x)))
+    return select(x >= 0, x, 0) + maths.log1p_of_fraction(jnp.exp(maths.minus_abs(x)))
 
 
 _SOFTPLUS = Pointwise(

@@ -61,8 +61,25 @@ def one_minus_exp(x: Array) -> Array:
     return 2 * half / (1 + half)
 
 
+def log1p_of_fraction(x: Array) -> Array:
+    """``log(1 + x)`` for ``0 <= x <= 1``. In float32, the series of ``2 * atanh`` is cheaper."""
+    if x.dtype == jnp.float64:
+        return jnp.log1p(x)
+    ratio = x / (2 + x)
+    square = ratio * ratio
+    # The first term, 2 * ratio, is x - ratio * x, whose larger part has no rounding error.
+    return x - ratio * (x - square * polynomial([2 / n for n in range(3, 15, 2)], square))
+
+
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    """Horner's rule, lowest power first."""
+    """Lowest power first. A long one is two Horner chains, which a CPU runs side by side."""
+    if len(coefficients) > 6:
+        even, odd = (_horner(coefficients[first::2], x * x) for first in (0, 1))
+        return even + x * odd
+    return _horner(coefficients, x)
+
+
+def _horner(coefficients: Sequence[float], x: Array) -> Array:
     result = coefficients[-1] * x + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         result = result * x + coefficient

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.vjp import maths
-from jaxops.vjp.maths import select
 
 # P(X > d) = exp(-d² / 2) · t · TAIL(t) with t = 1 / (1 + TAIL_STRETCH · d), to a relative 4e-8.
 # Mosaic has no erfc, and 1 + erf loses the tail. From scripts/fit_normal_tail.py.
@@ -24,12 +23,12 @@ TAIL = (
 )
 
 
-def cdf_and_density(x: Array) -> tuple[Array, Array]:
-    bell = jnp.exp(-0.5 * (x * x))
-    if x.dtype == jnp.float64:
-        cdf = 0.5 * lax.erfc(x * -math.sqrt(0.5))
+def tail_and_density(distance: Array) -> tuple[Array, Array]:
+    """``P(X > distance)`` and the density there, for a distance of at least 0."""
+    bell = jnp.exp(-0.5 * (distance * distance))
+    if distance.dtype == jnp.float64:
+        tail = 0.5 * lax.erfc(distance * math.sqrt(0.5))
     else:
-        t = 1 / (1 - TAIL_STRETCH * maths.minus_abs(x))
+        t = 1 / (1 + TAIL_STRETCH * distance)
         tail = bell * (t * maths.polynomial(TAIL, t))
-        cdf = select(x >= 0, 1 - tail, tail)
-    return cdf, bell / math.sqrt(2 * math.pi)
+    return tail, bell / math.sqrt(2 * math.pi)

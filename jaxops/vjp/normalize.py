@@ -2,8 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +26,7 @@ from jaxops.vjp.record import Call, Residual, Saved, fuse_forward
 _PARAMETERS = ("scale", "bias")
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """What tells the norms apart. All axes are negative."""
 
     reduced: tuple[int, ...]  # counted after the last axis is split into groups

@@ -62,6 +62,7 @@ class Pointwise:
                 functools.partial(self._backward, rule),
                 recomputes=name in ("input", "key"),
                 cheap_on_gpu=self.branch is None,
+                pins_output=name == "output" and self.branch is None,
                 error_bounds=rule.error_bounds,
             )
             for name, rule in self.rules.items()

@@ -29,7 +29,11 @@ def _save_indices(call: Call, values: Values) -> Saved:
 
 
 def _from_indices(call: Call, saved: Values, g: Array) -> Values:
-    return _gather(call, g, saved["winners"].unpack())
+    winners = saved["winners"].unpack()
+    # A CPU vectorises the pooling only if the packing is not fused into it.
+    overlaps = any(slide.span > slide.stride for slide in call.settings["geometry"])
+    apart = overlaps and not call.request.on_gpu
+    return _gather(call, g, lax.optimization_barrier(winners) if apart else winners)
 
 
 def _save_input(call: Call, values: Values) -> Saved:

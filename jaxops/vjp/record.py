@@ -143,6 +143,7 @@ class Op:
     samples: Sequence[Values] = field(default=({"x": Draw()},))  # arguments of the public function
     optional: tuple[str, ...] = ()  # the operands that may be None
     has_kernel: bool = True
+    tuned: Callable[[Values], Any] | None = None  # a faster forward, not meant for JAX's autodiff
     straight_through: bool = False  # the gradient is not the derivative of the value
 
     @property

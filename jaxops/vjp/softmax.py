@@ -1,6 +1,5 @@
 """Softmax and log-softmax."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,38 +48,36 @@ def _masked(x: Array, where: Array | None, fill: float) -> Array:
 def _shifted(backend: Backend, x: Array, where: Array | None) -> Array:
     largest = float(jnp.finfo(x.dtype).max)
     x = jnp.minimum(_masked(x, where, -jnp.inf), largest)
-    return x - jnp.maximum(backend.max(x), -largest)
-
-
-def _total(backend: Backend, weights: Array) -> Array:
-    """The row's sum. It is at least 1, or else the row is all -inf and it is merely not 0."""
-    return backend.sum(weights)[0] + math.sqrt(jnp.finfo(weights.dtype).tiny)
+    return x - backend.max(x, at_least=-largest)
 
 
 def _softmax(backend: Backend, x: Array, where: Array | None) -> Array:
     weights = jnp.exp(_shifted(backend, x, where))
-    return _masked(weights / _total(backend, weights), where, 0)
+    return _masked(weights / backend.nonzero_sum(weights), where, 0)
 
 
 def _log_softmax(backend: Backend, x: Array, where: Array | None) -> Array:
     # The maximum and the logarithm stay apart: added, the maximum can swallow the other.
     shifted = _shifted(backend, x, where)
-    return _masked(shifted - jnp.log(_total(backend, jnp.exp(shifted))), where, -jnp.inf)
+    return _masked(shifted - jnp.log(backend.nonzero_sum(jnp.exp(shifted))), where, -jnp.inf)
 
 
 # With ``normalizes``, ``out`` need only be proportional to the probabilities. Normalising again
 # removes most of the error of a saved 16-bit output, and lets the input share the formula.
 def _softmax_gradient(backend: Backend, g: Array, out: Array, normalizes: bool) -> Array:
-    g = blocked(g, out == 0)
-    if not normalizes:
-        return out * (g - backend.sum(g * out)[0])
-    weighted, total = backend.sum(g * out, out)
-    inverse = 1 / nonzero(total)
-    return out * inverse * (g - weighted * inverse)
+    # Each use of g has its own select: XLA would store a shared one.
+    weighted, *total = backend.sum(blocked(g * out, out == 0), *[out] * normalizes)
+    inverse = 1 / nonzero(total[0]) if normalizes else 1
+    return blocked(out * inverse * (g - weighted * inverse), out == 0)
 
 
-def _log_softmax_gradient(backend: Backend, g: Array, out: Array, where: Array | None) -> Array:
+def _log_softmax_gradient(
+    backend: Backend, g: Array, out: Array, where: Array | None, normalizes: bool
+) -> Array:
     g, weights = _masked(g, where, 0), jnp.exp(out)
+    if not normalizes:
+        empty = backend.max(out) == -jnp.inf
+        return _masked(blocked(g - weights * backend.sum(g)[0], empty), where, 0)
     total, g_total = backend.sum(weights, g)  # a total of 0 marks a row with nothing left
     return _masked(blocked(g - weights * (g_total / nonzero(total)), total == 0), where, 0)
 
@@ -191,7 +188,7 @@ _LOG_SOFTMAX = _declare(
     _log_softmax,
     _log_softmax_gradient,
     lambda backend, g, x, where: _log_softmax_gradient(
-        backend, g, _shifted(backend, x, where), where
+        backend, g, _shifted(backend, x, where), where, True
     ),
 )
 

@@ -1,5 +1,7 @@
 """With a kernel selected, the ops still compose with JAX's transformations and with sharding."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from jax.sharding import AxisType
 
 from jaxops._compiler import devices, lower_for
 from jaxops._fusion import evaluate
-from jaxops.pallas import dispatch, transforms
+from jaxops.pallas import transforms
 from jaxops.testing._catalogue import subject_for
 from jaxops.testing._sharding import sharded
 from jaxops.testing._suite import CHECKS
@@ -48,9 +50,8 @@ def test_the_partitioning_of_a_compiled_kernel_sums_across_shards(name, monkeypa
     monkeypatch.setattr(
         transforms, "as_matrices", lambda fusion, arrays, _: evaluate(fusion, arrays)
     )
-    monkeypatch.setattr(
-        dispatch, "composable", lambda *a, interpret: transforms.composable(*a, interpret=False)
-    )
+    compiled = functools.partial(transforms.composable, interpret=False)
+    monkeypatch.setattr(transforms, "composable", lambda *args, interpret: compiled(*args))
     with jax.default_device(jax.devices("cpu")[0]):
         subject = subject_for(OPS[name], SUBJECTS[name], None, "interpret", SIZES | {"batch": 12})
         CHECKS["auto_sharding"](subject)

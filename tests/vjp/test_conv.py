@@ -89,5 +89,6 @@ def test_the_backward_pass_keeps_the_precision_of_the_forward_pass():
         with jax.default_matmul_precision("high"):
             return jaxops.conv(x, kernel).sum()
 
-    program = str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(jnp.ones((2, 5, 3)), jnp.ones((2, 3, 4))))
+    x, kernel = jnp.ones((2, 5, 32)), jnp.ones((2, 32, 4))
+    program = str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(x, kernel))
     assert program.count("precision=(Precision.HIGH, Precision.HIGH)") == 3

@@ -109,9 +109,12 @@ def test_the_public_names_are_the_declared_ops():
 
 def test_importing_and_training_on_a_cpu_loads_no_framework_and_no_pallas():
     program = """
-import sys, jax, jaxops
+import sys, jax
+before = set(sys.modules)
+import jaxops
 jax.grad(lambda x: jaxops.softmax(x)[0, 0])(jax.numpy.ones((1024, 4096)))
-print(list({"flax", "haiku", "triton", "jax.experimental.pallas"} & set(sys.modules)))
+heavy = "flax", "haiku", "triton", "tabulate", "jax.experimental.pallas", "jax._src.pallas"
+print([name for name in set(sys.modules) - before if name.startswith(heavy)])
 """
     if jax.default_backend() != "cpu":
         pytest.skip("a GPU may choose a kernel")
