@@ -26,7 +26,7 @@ from jaxops._types import (
 from jaxops.vjp import conv_cpu
 from jaxops.vjp.checks import as_int, check_operand, reject
 from jaxops.vjp.core import apply
-from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, register
+from jaxops.vjp.record import Call, Draw, Math, Op, Residual, Saved, register
 from jaxops.vjp.windows import Ints, Padding, is_channels_last, slides
 
 
@@ -83,6 +83,8 @@ def _by_platform(
 
     def on_cpu(first: Array, second: Array) -> Array:
         if result == "kernel":
+            # Or XLA lays out the windows of x in the forward pass, and keeps them.
+            first, second = lax.optimization_barrier((first, second))
             return jnp.moveaxis(form(moved, images(first), images(second)), (-2, -1), kernel_axes)
         out = form(moved, images(first), jnp.moveaxis(second, kernel_axes, (-2, -1)))
         return jnp.moveaxis(out.reshape(*x_shape[: -rank - 1], *out.shape[1:]), -1, channel)
@@ -205,6 +207,13 @@ _CONV = register(
         ],
         optional=("bias",),
         has_kernel=False,
+        math=Math(
+            ("out[i] = sum(x[i * strides + k * dilation] @ kernel[k] for k in window) + bias"),
+            (
+                "dx[i * strides + k * dilation] += g[i] @ kernel[k].T; "
+                "dkernel[k] += outer(x[i * strides + k * dilation], g[i])"
+            ),
+        ),
         tuned=functools.partial(_forward, tuned=True),
     )
 )
