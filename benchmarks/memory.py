@@ -2,15 +2,15 @@
 
 import argparse
 import dataclasses
-import math
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 
+import jaxops
 from benchmarks import blocks, workloads
 from benchmarks.tables import markdown, publish
 from benchmarks.workloads import Style, Workload
@@ -47,27 +47,13 @@ def compile_step(workload: Workload, style: Style, target: str) -> Any:
 
 
 def flops(workload: Workload, style: Style) -> float:
-    """XLA counts a loop's body once, so each loop is also counted as a program of its own."""
-    style = dataclasses.replace(style, scan=False)
-    step = jax.make_jaxpr(workload.step(style))(*workload.arguments(style, jnp.float32))
-    return _flops(step)
-
-
-def _flops(jaxpr: Any) -> float:
-    function = jax.extend.core.jaxpr_as_fun(jaxpr)
-    once = lower_for("cpu", function, *jaxpr.in_avals).compile().cost_analysis()["flops"]  # type: ignore[index]
-    return once + math.fsum(
-        (loop["length"] - 1) * _flops(loop["jaxpr"]) for loop in _loops(jaxpr.jaxpr)
+    loss, arguments = (
+        functools.partial(workload.loss, style),
+        workload.arguments(style, jnp.float32),
     )
-
-
-def _loops(jaxpr: Any) -> Iterator[dict[str, Any]]:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "scan":
-            yield equation.params
-        else:
-            for inner in jax.extend.core.jaxprs_in_params(equation.params):
-                yield from _loops(inner)
+    count = jaxops.report(loss, *arguments, target="cpu").flops
+    assert count is not None
+    return count
 
 
 def _memory_rows(name: str, workload: Workload) -> Iterator[list[str]]:

@@ -23,24 +23,27 @@ def _signature(op: Op) -> str:
     return op.name + text.replace(repr(jaxops.silu), "silu")
 
 
-def _bits(op: Op, residual: str) -> str:
+def _bytes(op: Op, residual: str) -> str:
     """What the op's first sample saves, per element of its first floating argument."""
     subject = subject_for(op, 0, residual, sizes={"batch": 64, "features": 1024})
     floats = [subject.args[position] for position in subject.floats]
     saved = saved_bytes(subject.of_floats(subject.function, subject.args), *floats)
-    return f"{round(8 * saved / floats[0].size, 1):g}"
+    return f"{round(saved / floats[0].size, 3):g}"
 
 
 def _rows() -> Iterator[list[str]]:
     for _, op in sorted(OPS.items()):
         automatic = any(name == op.name for name, _ in WIDTHS)
         kernel = "by default" if automatic else "on request" if op.has_kernel else "none"
-        residuals = ", ".join(f"`{name}` ({_bits(op, name)})" for name in op.residuals)
-        yield [f"`{_signature(op)}`", residuals, kernel]
+        residuals = ", ".join(f"`{name}` ({_bytes(op, name)})" for name in op.residuals)
+        formula, derivative = ("<br>".join(f"`{s}`" for s in part.split("; ")) for part in op.math)
+        yield [f"`{_signature(op)}`", formula, derivative, residuals, kernel]
 
 
 def table() -> str:
-    return markdown(["Op", "Residuals (bits saved)", "GPU kernel"], _rows())
+    return markdown(
+        ["Op", "Formula", "Derivative", "Residuals (bytes saved)", "GPU kernel"], _rows()
+    )
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ def compare(
     repeats: int,
 ) -> None:
     """Print the peak and time of each model's gradient step, and fail unless the two agree."""
-    steps, results = {}, {}
+    steps: dict[str, Any] = {}
+    results: dict[str, Any] = {}
     for name, model in (("stock", stock), ("jaxops", lean)):
         graph, params, rest = nnx.split(model, nnx.Param, ...)
 
@@ -51,7 +52,7 @@ def compare(
         step: Any = jax.jit(jax.value_and_grad(objective)).lower(*arguments).compile()
         logits = nnx.jit(lambda model, x: model(x))(nnx.clone(model), batch[0])
         steps[name] = step, arguments
-        results[name] = logits, *step(*arguments)
+        results[name] = [logits, *step(*arguments)]
 
     jax.block_until_ready(results)
     seconds: dict[str, list[float]] = {name: [] for name in steps}

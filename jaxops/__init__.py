@@ -7,6 +7,7 @@ from jaxops._options import options
 from jaxops.vjp.arithmetic import add, divide, multiply, negative, subtract
 from jaxops.vjp.conv import conv
 from jaxops.vjp.cross_entropy import cross_entropy
+from jaxops.vjp.custom import elementwise
 from jaxops.vjp.from_input import cos, gelu, hard_silu, log, mish, power, silu, sin, square
 from jaxops.vjp.from_output import celu, elu, exp, log_sigmoid, selu, sigmoid, softplus, sqrt, tanh
 from jaxops.vjp.fused import activation_linear, gated, gated_linear
@@ -22,13 +23,20 @@ if TYPE_CHECKING:
     from jaxops import haiku as haiku
     from jaxops import linen as linen
     from jaxops import nnx as nnx
+    from jaxops._report.api import compare, report
 
 
 def __getattr__(name: str) -> Any:
-    """Import a framework's layers on first use."""
+    """Import on first use what is optional or slow to import."""
+    if name in ("compare", "report"):
+        return getattr(importlib.import_module("jaxops._report.api"), name)
     if name in ("haiku", "linen", "nnx"):
         return importlib.import_module(f"jaxops.{name}")
     raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 swish = silu
@@ -41,11 +49,13 @@ __all__ = [
     "batch_norm",
     "celu",
     "clip",
+    "compare",
     "conv",
     "cos",
     "cross_entropy",
     "divide",
     "dropout",
+    "elementwise",
     "elu",
     "exp",
     "gated",
@@ -73,6 +83,7 @@ __all__ = [
     "power",
     "relu",
     "relu6",
+    "report",
     "rms_norm",
     "selu",
     "sigmoid",

@@ -1,5 +1,6 @@
 """What differs between JAX versions, and every use of a private JAX name."""
 
+import importlib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +15,7 @@ from jax._src.interpreters.pxla import get_default_device as get_default_device
 from jaxops._extras import import_extra
 
 JAX_VERSION = jax.__version_info__[:2]
-CONCRETE_ARRAY: type = ArrayImpl
+CONCRETE_ARRAY: Any = ArrayImpl
 
 
 def bound_axes(sizes: Mapping[Any, int]) -> AbstractContextManager[Any]:
@@ -74,3 +75,31 @@ def tiled_layout(tiles: tuple[tuple[int, ...], ...]) -> Any:
     return mosaic().Layout.TILED(
         layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim
     )
+
+
+def traceback(equation: Any) -> Any:
+    return equation.source_info.traceback
+
+
+def frames(equation: Any) -> list[tuple[str, str, int]]:
+    """The file, function and line of each call that led to an equation, the innermost first."""
+    stack = traceback(equation)
+    return [(f.file_name, f.function_name, f.line_num) for f in (stack.frames if stack else ())]
+
+
+def origin(jaxpr: Any) -> tuple[str, str]:
+    """The name and the file of the function that was traced to ``jaxpr``."""
+    return jaxpr.debug_info.func_name, jaxpr.debug_info.func_filename or ""
+
+
+def is_checkpoint(equation: Any) -> bool:
+    return equation.primitive.name in ("checkpoint", "remat2", "remat3")
+
+
+def register_gpu_compiler(plugin: str) -> None:
+    """Load the CUDA plugin, which JAX gave up on if it started on a machine without a driver."""
+    from jax._src import xla_bridge
+
+    jax.devices()
+    if "cuda" not in xla_bridge._topology_factories:
+        importlib.import_module(f"jax_plugins.xla_{plugin}").initialize()

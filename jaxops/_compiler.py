@@ -1,16 +1,19 @@
 """Compiles a function for a CPU, or for a GPU that this machine need not have."""
 
+import contextlib
 import functools
 import importlib.util
 import math
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+
+from jaxops import _compat
 
 _DESCRIPTION = """
 gpu_device_info {{
@@ -40,17 +43,28 @@ _GPUS = {
         cuda_compute_capability { major: 8 }""",
     ),
 }
+TARGETS = ("cpu", *_GPUS)
+_SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
+
+
+def _plugin() -> str | None:
+    return next(
+        (c for c in ("cuda13", "cuda12") if importlib.util.find_spec(f"jax_{c}_plugin")), None
+    )
 
 
 def has_gpu_compiler() -> bool:
-    plugins = ("jax_cuda13_plugin", "jax_cuda12_plugin")
-    return any(importlib.util.find_spec(plugin) for plugin in plugins)
+    return _plugin() is not None
+
+
+def _has_driver() -> bool:
+    return shutil.which("nvidia-smi") is not None or os.path.exists("/dev/nvidiactl")
 
 
 def allow_missing_gpu() -> None:
-    """On a machine with no NVIDIA driver, let the plugin load. Call before JAX first computes."""
-    if shutil.which("nvidia-smi") is None and not os.path.exists("/dev/nvidiactl"):
-        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+    """With no NVIDIA driver, keep the plugin from logging an error. Call before JAX computes."""
+    if has_gpu_compiler() and not _has_driver():
+        os.environ.setdefault(_SKIP_CHECK, "1")
         jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 
 
@@ -59,21 +73,47 @@ def devices(target: str, count: int = 1) -> list[Any]:
     """``count`` devices of ``target``; the GPUs can compile but not run."""
     if target == "cpu":
         return jax.devices("cpu")[:count]
-    if not has_gpu_compiler():
+    if (plugin := _plugin()) is None:
         raise ImportError(f"jaxops: compiling for {target} needs the extra jaxops[gpu-compiler]")
+    if not _has_driver():
+        os.environ.setdefault(_SKIP_CHECK, "1")
+        _compat.register_gpu_compiler(plugin)
     return topologies.get_topology_desc(
         platform="cuda", target_config=_GPUS[target], topology=f"1x1x{count}"
     ).devices
 
 
-def lower_for(target: str, function: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
-    """Lower ``function`` for one device. ``args`` are pytrees of arrays or of their types."""
+@contextlib.contextmanager
+def tracing_for(target: str | None, *args: Any) -> Iterator[tuple[Any, ...]]:
+    """Gives ``args``, pytrees of arrays or of their types, as types on one device of ``target``.
+
+    Without a target they stay as they are, and decide the devices themselves.
+    """
+    if target is None:
+        yield args
+        return
     (device,) = devices(target)
     sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), ("device",)), jax.P())
-    types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
+
+    def placed(leaf: Any) -> jax.ShapeDtypeStruct:
+        like = leaf if hasattr(leaf, "shape") else jax.typeof(leaf)
+        weak = getattr(like, "weak_type", False)
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding, weak_type=weak)
+
     # Mosaic reads the compute capability from the default device.
     with jax.default_device(device):
+        yield jax.tree.map(placed, args)
+
+
+def lower_for(target: str | None, function: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
+    with tracing_for(target, *args) as types:
         return jax.jit(function).lower(*types)
+
+
+def total_bytes(compiled: jax.stages.Compiled) -> int:
+    analysis: Any = compiled.memory_analysis()
+    results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+    return peak_bytes(compiled) + analysis.argument_size_in_bytes + results
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:

@@ -1,5 +1,6 @@
 import gc
 import os
+from hashlib import sha1
 
 import jax
 import pytest
@@ -57,8 +58,15 @@ def quick_compile():
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every cell of the generated matrices")
+    parser.addoption("--half", action="store_true", help="run about half of each test's cases")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    if config.getoption("--half"):
+        first = {item.function: item for item in reversed(items)}
+        # By a hash, as every other case would always miss the same parameter.
+        items[:] = [
+            i for i in items if i is first[i.function] or sha1(i.name.encode()).digest()[0] % 2
+        ]

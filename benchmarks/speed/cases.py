@@ -44,10 +44,10 @@ def op_case(
         return floats, {key: array for key, array in arrays.items() if key not in floats}
 
     def function(style: Style, floats: Any, others: Any) -> Any:
-        call = style.wrap(
-            lambda floats, others: getattr(style.ops, op)(**floats, **others, **settings)
-        )
-        out = call(floats, others)
+        def call(floats: Any, others: Any) -> Any:
+            return getattr(style.ops, op)(**floats, **others, **settings)
+
+        out = style.wrap(call)(floats, others)
         return out[0] if isinstance(out, tuple) else out
 
     has_products = "kernel" in draws and settings.get("groups", 1) == 1
@@ -78,8 +78,9 @@ def _headline(batch: Callable[[int], int], **common: Any) -> Iterator[Case]:
     def data(shape: tuple[int, ...]) -> Draw:
         return Draw((batch(shape[0]), *shape[1:]))
 
+    target: float
     for size, target in ((2, 12), (3, 8)):
-        window = {"window_shape": (size, size), "padding": "SAME", "inputs": data(POOLED)}
+        window: Any = {"window_shape": (size, size), "padding": "SAME", "inputs": data(POOLED)}
         yield op_case(f"max-pool {size}×{size}/2", "max_pool", target, **window, **common)
     for name, target, shape, strides, groups in (
         ("depthwise 3×3", 8, (3, 3, 1, 64), 1, 64),
@@ -89,7 +90,8 @@ def _headline(batch: Callable[[int], int], **common: Any) -> Iterator[Case]:
     ):
         operands: Any = {"x": data(IMAGES), "kernel": Draw(shape, -0.1, 0.1), "bias": None}
         yield op_case(name, "conv", target, **operands, strides=strides, groups=groups, **common)
-    x, affine = data(MATRIX), {"scale": Draw(MATRIX[1:], 0.5, 1.5), "bias": Draw(MATRIX[1:])}
+    x = data(MATRIX)
+    affine: Any = {"scale": Draw(MATRIX[1:], 0.5, 1.5), "bias": Draw(MATRIX[1:])}
     yield op_case("exact GELU", "gelu", 2, x=x, approximate=False, **common)
     yield op_case("layer_norm", "layer_norm", 1.3, x=x, **affine, **common)
     for op, gain in (("mish", 1.5), ("softplus", 1.5), ("softmax", 1), ("log_softmax", 1)):

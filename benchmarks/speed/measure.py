@@ -1,6 +1,7 @@
 """One case: compile each contender, check that they agree, and time them."""
 
 import functools
+import sys
 import time
 from typing import Any
 
@@ -91,8 +92,13 @@ def measure(case: Case, budget: float) -> dict[str, Any]:
         for name in runs.keys() - {"stock"}:
             check_agreement(case, name, runs[name](), expected)
         if pytorch.installed() and pytorch.serves(case.name):
-            check_agreement(case, "pytorch", _torch_pass(case, which, arguments, True)(), expected)
-            runs["pytorch"] = _torch_pass(case, which, arguments, False)
+            try:
+                check_agreement(
+                    case, "pytorch", _torch_pass(case, which, arguments, True)(), expected
+                )
+                runs["pytorch"] = _torch_pass(case, which, arguments, False)
+            except AssertionError as error:  # as where it sums in bfloat16; no fault of ours
+                print(f"Not timed: {error}", file=sys.stderr)
         moved = sum(a.nbytes for a in _floats([floats, others, expected, [g] * (which == "both")]))
         del expected
         for name, samples in in_turns(runs, budget).items():

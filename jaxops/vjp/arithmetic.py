@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxops.vjp.core import apply
 from jaxops.vjp.pointwise import Pointwise, Rule
-from jaxops.vjp.record import Draw, Formula, Op
+from jaxops.vjp.record import Draw, Formula, Math, Op
 
 
 def _binary(
@@ -16,6 +16,7 @@ def _binary(
     function: Callable[[Array, Array], Array],
     dx: Formula,
     dy: Formula,
+    math: Math,
     keeps_integers: bool = True,
 ) -> Op:
     def value(x: Array, y: Array) -> Array:
@@ -24,12 +25,12 @@ def _binary(
     rules = {"input": Rule({"x": dx, "y": dy})}
     samples = [{"x": Draw(), "y": 1.5}, {"x": Draw(), "y": Draw(("features",), low=0.5)}]
     op = Pointwise(name, value, rules, operands=("x", "y"), keeps_integers=keeps_integers)
-    return op.declare(stock=value, samples=samples)
+    return op.declare(math=math, stock=value, samples=samples)
 
 
 _NEGATIVE = Pointwise(
     "negative", value=lambda x: -x, rules={"input": Rule({"x": lambda g: -g})}, keeps_integers=True
-).declare(stock=lambda x: jnp.negative(x))
+).declare(math=Math("out = -x", "dx = -g"), stock=lambda x: jnp.negative(x))
 
 
 def negative(
@@ -43,7 +44,7 @@ def negative(
     return apply(_NEGATIVE, {"x": x}, residual, implementation)
 
 
-_ADD = _binary("add", jnp.add, lambda g: g, lambda g: g)
+_ADD = _binary("add", jnp.add, lambda g: g, lambda g: g, Math("out = x + y", "dx = g; dy = g"))
 
 
 def add(
@@ -58,7 +59,9 @@ def add(
     return apply(_ADD, {"x": x, "y": y}, residual, implementation)
 
 
-_SUBTRACT = _binary("subtract", jnp.subtract, lambda g: g, lambda g: -g)
+_SUBTRACT = _binary(
+    "subtract", jnp.subtract, lambda g: g, lambda g: -g, Math("out = x - y", "dx = g; dy = -g")
+)
 
 
 def subtract(
@@ -72,7 +75,13 @@ def subtract(
     return apply(_SUBTRACT, {"x": x, "y": y}, residual, implementation)
 
 
-_MULTIPLY = _binary("multiply", jnp.multiply, lambda g, y: g * y, lambda g, x: g * x)
+_MULTIPLY = _binary(
+    "multiply",
+    jnp.multiply,
+    lambda g, y: g * y,
+    lambda g, x: g * x,
+    Math("out = x * y", "dx = g * y; dy = g * x"),
+)
 
 
 def multiply(
@@ -87,7 +96,12 @@ def multiply(
 
 
 _DIVIDE = _binary(
-    "divide", jnp.divide, lambda g, y: g / y, lambda g, x, y: -g * (x / y / y), keeps_integers=False
+    "divide",
+    jnp.divide,
+    lambda g, y: g / y,
+    lambda g, x, y: -g * (x / y / y),
+    math=Math("out = x / y", "dx = g / y; dy = -g * x / y**2"),
+    keeps_integers=False,
 )
 
 

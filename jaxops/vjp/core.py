@@ -31,7 +31,8 @@ def apply(
     traced = _check_arguments(op, operands, residual, implementation)
     static = tuple(settings.items()) if settings else ()
     # In an eager call a number stays an argument, so that a new one does not compile again.
-    names, arrays, numbers = [], [], []
+    names, arrays = [], []
+    numbers: list[Any] = []
     for name, value in operands.items():
         if type(value) in _NUMBERS and (traced or value in _DEFAULTS):
             # The last part tells apart what == does not: 1 from 1.0, and 0.0 from -0.0.

@@ -13,7 +13,7 @@ from jaxops.vjp import entropy
 from jaxops.vjp.checks import is_number, reject
 from jaxops.vjp.core import apply
 from jaxops.vjp.pointwise import blocked
-from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, fuse_forward, register
+from jaxops.vjp.record import Call, Draw, Math, Op, Residual, Saved, fuse_forward, register
 
 
 def _run(values: Values, call: Call | None = None) -> tuple[Array, Values, Values]:
@@ -96,6 +96,14 @@ _CROSS_ENTROPY = register(
         _check,
         stock,
         tuned=lambda values: _run(values)[0],
+        math=Math(
+            (
+                "t = (1 - label_smoothing) * one_hot(labels) + label_smoothing / classes; "
+                "z = log(sum(exp(logits))); "
+                "out = z - sum(t * logits) + z_loss * z**2"
+            ),
+            "dlogits = g * (exp(logits - z) * (1 + 2 * z_loss * z) - t)",
+        ),
         samples=[
             {"logits": Draw(), "labels": _CLASSES},
             {

@@ -16,7 +16,7 @@ from jaxops.vjp.checks import (
 from jaxops.vjp.core import apply
 from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked
-from jaxops.vjp.record import Draw, Formula
+from jaxops.vjp.record import Draw, Formula, Math
 
 
 def _rules(from_input: Formula) -> dict[str, Rule]:
@@ -56,7 +56,11 @@ _GELU = Pointwise(
     "gelu",
     value=_gelu,
     rules=_rules(_gelu_gradient) | {"inverted": inverted.GELU},
-).declare(stock=jax.nn.gelu, samples=[{"x": Draw()}, {"x": Draw(), "approximate": False}])
+).declare(
+    math=Math("out = x * cdf(x)", "dx = g * (cdf(x) + x * pdf(x))"),
+    stock=jax.nn.gelu,
+    samples=[{"x": Draw()}, {"x": Draw(), "approximate": False}],
+)
 
 
 def gelu(
@@ -88,7 +92,10 @@ _SILU = Pointwise(
     "silu",
     value=lambda x: maths.gate(x, lax.logistic(maths.clamp(x))),
     rules=_rules(_silu_gradient) | {"inverted": inverted.SILU},
-).declare(stock=jax.nn.silu)
+).declare(
+    math=Math("out = x * sigmoid(x)", "dx = g * sigmoid(x) * (1 + x * sigmoid(-x))"),
+    stock=jax.nn.silu,
+)
 
 
 def silu(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -116,7 +123,12 @@ _MISH = Pointwise(
     "mish",
     value=lambda x: maths.gate(x, _mish_weight(x)[0]),
     rules=_rules(lambda g, x: g * jnp.add(*_mish_weight(x))),
-).declare(stock=jax.nn.mish)
+).declare(
+    math=Math(
+        "t = tanh(log(1 + exp(x))); out = x * t", "dx = g * (t + x * (1 - t**2) * sigmoid(x))"
+    ),
+    stock=jax.nn.mish,
+)
 
 
 def mish(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -139,7 +151,10 @@ _HARD_SILU = Pointwise(
     "hard_silu",
     value=_hard_silu,
     rules=_rules(lambda g, x: blocked(g * select(x >= 3, 1, (x + 1.5) / 3), x <= -3)),
-).declare(stock=jax.nn.hard_silu)
+).declare(
+    math=Math("out = x * clip(x + 3, 0, 6) / 6", "dx = g * where(abs(x) < 3, x / 3 + 0.5, x > 0)"),
+    stock=jax.nn.hard_silu,
+)
 
 
 def hard_silu(
@@ -156,7 +171,9 @@ def hard_silu(
 
 
 _LOG = Pointwise("log", value=lambda x: jnp.log(x), rules=_rules(lambda g, x: g / x)).declare(
-    stock=lambda x: jnp.log(x), samples=[{"x": Draw(low=0.2)}]
+    math=Math("out = log(x)", "dx = g / x"),
+    stock=lambda x: jnp.log(x),
+    samples=[{"x": Draw(low=0.2)}],
 )
 
 
@@ -173,7 +190,7 @@ def log(x: ArrayLike, *, residual: str | None = None, implementation: str | None
 
 _SIN = Pointwise(
     "sin", value=lambda x: jnp.sin(x), rules=_rules(lambda g, x: g * jnp.cos(x))
-).declare(stock=lambda x: jnp.sin(x))
+).declare(math=Math("out = sin(x)", "dx = g * cos(x)"), stock=lambda x: jnp.sin(x))
 
 
 def sin(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -189,7 +206,7 @@ def sin(x: ArrayLike, *, residual: str | None = None, implementation: str | None
 
 _COS = Pointwise(
     "cos", value=lambda x: jnp.cos(x), rules=_rules(lambda g, x: -g * jnp.sin(x))
-).declare(stock=lambda x: jnp.cos(x))
+).declare(math=Math("out = cos(x)", "dx = -g * sin(x)"), stock=lambda x: jnp.cos(x))
 
 
 def cos(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -205,7 +222,7 @@ def cos(x: ArrayLike, *, residual: str | None = None, implementation: str | None
 
 _SQUARE = Pointwise(
     "square", value=lambda x: x * x, rules=_rules(lambda g, x: 2 * (g * x)), keeps_integers=True
-).declare(stock=lambda x: jnp.square(x))
+).declare(math=Math("out = x**2", "dx = 2 * g * x"), stock=lambda x: jnp.square(x))
 
 
 def square(
@@ -261,6 +278,7 @@ _POWER = Pointwise(
     rules={"input": Rule({"x": _power_gradient, "exponent": _exponent_gradient})},
     keeps_integers=True,
 ).declare(
+    math=Math("out = x**exponent", "dx = g * exponent * x**(exponent - 1)"),
     stock=lambda x, exponent: jnp.power(x, exponent),
     samples=[
         {"x": Draw(), "exponent": 3},

@@ -12,7 +12,7 @@ from jaxops.vjp.checks import (
 from jaxops.vjp.core import apply
 from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked
-from jaxops.vjp.record import Draw, Formula
+from jaxops.vjp.record import Draw, Formula, Math
 
 
 def _rules(from_output: Formula, from_input: Formula) -> dict[str, Rule]:
@@ -28,7 +28,7 @@ _SIGMOID = Pointwise(
     "sigmoid",
     value=lambda x: lax.logistic(x),
     rules=_rules(lambda g, out: g * (out * (1 - out)), lambda g, x: g * _logistic_slope(x)),
-).declare(stock=jax.nn.sigmoid)
+).declare(math=Math("out = 1 / (1 + exp(-x))", "dx = g * out * (1 - out)"), stock=jax.nn.sigmoid)
 
 
 def sigmoid(
@@ -50,7 +50,7 @@ _TANH = Pointwise(
     rules=_rules(
         lambda g, out: g * ((1 - out) * (1 + out)), lambda g, x: g * (4 * _logistic_slope(2 * x))
     ),
-).declare(stock=lambda x: jnp.tanh(x))
+).declare(math=Math("out = tanh(x)", "dx = g * (1 - out**2)"), stock=lambda x: jnp.tanh(x))
 
 
 def tanh(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -68,7 +68,7 @@ _EXP = Pointwise(
     "exp",
     value=lambda x: jnp.exp(x),
     rules=_rules(lambda g, out: g * out, lambda g, x: g * jnp.exp(x)),
-).declare(stock=lambda x: jnp.exp(x))
+).declare(math=Math("out = exp(x)", "dx = g * out"), stock=lambda x: jnp.exp(x))
 
 
 def exp(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -90,7 +90,11 @@ _SQRT = Pointwise(
         lambda g, out: g / (2 * jnp.abs(out)),
         lambda g, x: g * (lax.rsqrt(select(x == 0, 0, x)) / 2),
     ),
-).declare(stock=lambda x: jnp.sqrt(x), samples=[{"x": Draw(low=0.2)}])
+).declare(
+    math=Math("out = sqrt(x)", "dx = g / (2 * out)"),
+    stock=lambda x: jnp.sqrt(x),
+    samples=[{"x": Draw(low=0.2)}],
+)
 
 
 def sqrt(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -135,6 +139,7 @@ _ELU = Pointwise(
         ),
     },
 ).declare(
+    math=Math("out = where(x > 0, x, alpha * expm1(x))", "dx = g * where(x > 0, 1, out + alpha)"),
     stock=jax.nn.elu,
     samples=[{"x": Draw(), "alpha": 0.7}, {"x": Draw(), "alpha": Draw((), -2, -1)}],
 )
@@ -183,6 +188,10 @@ _CELU = Pointwise(
         ),
     },
 ).declare(
+    math=Math(
+        "out = where(x > 0, x, alpha * expm1(x / alpha))",
+        "dx = g * where(x > 0, 1, out / alpha + 1)",
+    ),
     stock=jax.nn.celu,
     samples=[{"x": Draw(), "alpha": 0.7}, {"x": Draw(), "alpha": Draw(("features",), 0.5, 2)}],
 )
@@ -216,7 +225,13 @@ _SELU = Pointwise(
         lambda g, out: _SELU_SCALE * _elu_from_output(g, out / _SELU_SCALE, _SELU_ALPHA),
         lambda g, x: _SELU_SCALE * _elu_from_input(g, x, _SELU_ALPHA),
     ),
-).declare(stock=jax.nn.selu)
+).declare(
+    math=Math(
+        "out = where(x > 0, 1.0507 * x, 1.7581 * expm1(x))",
+        "dx = g * where(x > 0, 1.0507, out + 1.7581)",
+    ),
+    stock=jax.nn.selu,
+)
 
 
 def selu(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -240,7 +255,7 @@ _SOFTPLUS = Pointwise(
     rules=_rules(
         lambda g, out: g * maths.one_minus_exp(-out), lambda g, x: g * maths.logistic_pair(x)[0]
     ),
-).declare(stock=jax.nn.softplus)
+).declare(math=Math("out = log(1 + exp(x))", "dx = g * sigmoid(x)"), stock=jax.nn.softplus)
 
 
 def softplus(
@@ -262,7 +277,7 @@ _LOG_SIGMOID = Pointwise(
     rules=_rules(
         lambda g, out: g * maths.one_minus_exp(out), lambda g, x: g * maths.logistic_pair(x)[1]
     ),
-).declare(stock=jax.nn.log_sigmoid)
+).declare(math=Math("out = -log(1 + exp(-x))", "dx = g * sigmoid(-x)"), stock=jax.nn.log_sigmoid)
 
 
 def log_sigmoid(

@@ -29,7 +29,7 @@ from jaxops.vjp.checks import as_array, check_broadcast, is_number, reject
 from jaxops.vjp.core import apply, apply_checkpointed
 from jaxops.vjp.from_input import gelu, silu
 from jaxops.vjp.pointwise import POINTWISE
-from jaxops.vjp.record import OPS, Call, Draw, Op, Residual, Saved, register
+from jaxops.vjp.record import OPS, Call, Draw, Math, Op, Residual, Saved, register
 
 Activation = Callable[[Array], Array]
 
@@ -153,7 +153,7 @@ def _stock(
     return hidden if kernel is None else hidden @ kernel + (0 if bias is None else bias)
 
 
-def _declare(name: str, samples: list[Values]) -> Op:
+def _declare(name: str, samples: list[Values], math: Math) -> Op:
     def check(values: Values) -> None:
         inputs = _inputs(values)
         check_broadcast(name, inputs)
@@ -166,7 +166,7 @@ def _declare(name: str, samples: list[Values]) -> Op:
 
     residuals = {"input": Residual(_save, _backward, recomputes=True, cheap_on_gpu=name == "gated")}
     return register(
-        Op(name, _forward, residuals, check, _stock, samples, ("bias",), name == "gated")
+        Op(name, _forward, residuals, check, _stock, samples, ("bias",), name == "gated", math=math)
     )
 
 
@@ -197,7 +197,11 @@ def _apply(
 
 
 _DENSE = {"kernel": Draw(("features", 8), -0.3, 0.3), "bias": Draw((8,))}
-_GATED = _declare("gated", [{"gate": Draw(), "up": Draw()}])
+_GATED = _declare(
+    "gated",
+    [{"gate": Draw(), "up": Draw()}],
+    Math("out = activation(gate) * up", "dgate = g * up * slope(gate); dup = g * activation(gate)"),
+)
 
 
 def gated(
@@ -223,6 +227,10 @@ def gated(
 _ACTIVATION_LINEAR = _declare(
     "activation_linear",
     [{"x": Draw(), **_DENSE, "activation": activation} for activation in (gelu, jnp.sin)],
+    Math(
+        "out = activation(x) @ kernel + bias",
+        ("dx = g @ kernel.T * slope(x); dkernel = activation(x).T @ g; dbias = g"),
+    ),
 )
 
 
@@ -247,7 +255,16 @@ def activation_linear(
 
 
 _GATED_LINEAR = _declare(
-    "gated_linear", [{"gate": Draw(low=-2, high=2), "up": Draw(low=-2, high=2), **_DENSE}]
+    "gated_linear",
+    [{"gate": Draw(low=-2, high=2), "up": Draw(low=-2, high=2), **_DENSE}],
+    Math(
+        "h = activation(gate) * up; out = h @ kernel + bias",
+        (
+            "dgate = g @ kernel.T * up * slope(gate); "
+            "dup = g @ kernel.T * activation(gate); "
+            "dkernel = h.T @ g"
+        ),
+    ),
 )
 
 

@@ -26,7 +26,7 @@ from jaxops.vjp.chunks import Chunks
 from jaxops.vjp.core import apply
 from jaxops.vjp.cross_entropy import stock as stock_cross_entropy
 from jaxops.vjp.pointwise import blocked
-from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, register
+from jaxops.vjp.record import Call, Draw, Math, Op, Residual, Saved, register
 from jaxops.vjp.softmax import nonzero
 
 _NAME = "linear_cross_entropy"
@@ -194,6 +194,10 @@ _LINEAR_CROSS_ENTROPY = register(
         {"input": Residual(_save, _backward)},
         _check,
         _stock,
+        math=Math(
+            ("out = sum(weights * cross_entropy(hidden @ kernel, labels)) / sum(weights)"),
+            "dhidden = dlogits @ kernel.T; dkernel = hidden.T @ dlogits",
+        ),
         samples=[
             {
                 **_HEAD,

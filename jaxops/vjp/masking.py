@@ -21,7 +21,7 @@ from jaxops.vjp.checks import (
 from jaxops.vjp.core import apply
 from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked, passed
-from jaxops.vjp.record import Draw, Formula, Op
+from jaxops.vjp.record import Draw, Formula, Math, Op
 
 
 def _filling(name: str, branch: Formula, **record: Any) -> Op:
@@ -39,6 +39,7 @@ def _filling(name: str, branch: Formula, **record: Any) -> Op:
 _MASKED_FILL = _filling(
     "masked_fill",
     lambda mask: mask,
+    math=Math("out = where(mask, value, x)", "dx = where(mask, 0, g)"),
     stock=lambda x, mask, value: jnp.where(mask, value, x),
     samples=[
         {"x": Draw(), "mask": Draw(kind="bool"), "value": -2.0},
@@ -73,6 +74,7 @@ def masked_fill(
 _VALUE_MASK = _filling(
     "value_mask",
     lambda mask: mask,
+    math=Math("out = where(mask == value, value, x)", "dx = where(mask == value, 0, g)"),
     stock=lambda x, mask, value: jnp.where(mask == value, value, x),
     samples=[{"x": Draw(), "mask": Draw(low=0, high=3, kind="int"), "value": 2.0}],
 )
@@ -110,6 +112,7 @@ def value_mask(
 _NANS_TO = _filling(
     "nans_to",
     lambda x: x != x,
+    math=Math("out = where(isnan(x), value, x)", "dx = where(isnan(x), 0, g)"),
     stock=lambda x, value: jnp.where(jnp.isnan(x), value, x),
     samples=[{"x": Draw(), "value": 0.0}],
 )
@@ -156,6 +159,7 @@ _DROPOUT = Pointwise(
         ),
     },
 ).declare(
+    math=Math("out = where(kept, x / (1 - rate), 0)", "dx = where(kept, g / (1 - rate), 0)"),
     stock=lambda key, x, rate: jnp.where(
         jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0
     ),

@@ -16,11 +16,21 @@ from jaxops.vjp import normalize
 from jaxops.vjp.checks import as_array, as_axes, as_int, check_known, reject
 from jaxops.vjp.core import apply
 from jaxops.vjp.normalize import Layout
-from jaxops.vjp.record import OPS, Draw, Formula, Op, register
+from jaxops.vjp.record import OPS, Draw, Formula, Math, Op, register
 
 Axes = int | Sequence[int]
 _X, _IMAGES = Draw(low=-2, high=4), Draw(("batch", 3, "features"), -2, 4)
 _SCALE, _BIAS = Draw(("features",), 0.5, 1.5), Draw(("features",), -1, 1)
+
+
+_CENTERED = Math(
+    ("r = 1 / sqrt(var(x) + epsilon); z = (x - mean(x)) * r; out = z * scale + bias"),
+    ("h = g * scale; dx = r * (h - mean(h) - z * mean(h * z)); dscale = g * z; dbias = g"),
+)
+_UNCENTERED = Math(
+    "r = 1 / sqrt(mean(x**2) + epsilon); z = x * r; out = z * scale",
+    "h = g * scale; dx = r * (h - z * mean(h * z)); dscale = g * z",
+)
 
 
 def _declare(name: str, stock: Formula, samples: list[Values], has_kernel: bool) -> None:
@@ -36,6 +46,7 @@ def _declare(name: str, stock: Formula, samples: list[Values], has_kernel: bool)
         samples,
         ("scale", "bias"),
         has_kernel,
+        math=_UNCENTERED if name == "rms_norm" else _CENTERED,
     )
     register(op)
 

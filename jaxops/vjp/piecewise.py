@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxops.vjp.core import apply
 from jaxops.vjp.maths import select
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked, passed
-from jaxops.vjp.record import Draw, Formula
+from jaxops.vjp.record import Draw, Formula, Math
 
 
 def _rules(gradient: Formula, from_output: Formula | None = None, bits: int = 1) -> dict[str, Rule]:
@@ -29,7 +29,7 @@ _RELU = Pointwise(
     branch=lambda x: x > 0,
     rules=_rules(passed, from_output=lambda out: out > 0),
     keeps_integers=True,
-).declare(stock=jax.nn.relu)
+).declare(math=Math("out = maximum(x, 0)", "dx = g * (x > 0)"), stock=jax.nn.relu)
 
 
 def relu(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -48,7 +48,11 @@ _RELU6 = Pointwise(
     value=lambda x, branch: _flat_outside(branch, x, 0, 6),
     branch=lambda x: (x > 0) & (x < 6),
     rules=_rules(passed, from_output=lambda out: (out > 0) & (out < 6)),
-).declare(stock=jax.nn.relu6, samples=[{"x": Draw(low=-3, high=9)}])
+).declare(
+    math=Math("out = clip(x, 0, 6)", "dx = g * (x > 0) * (x < 6)"),
+    stock=jax.nn.relu6,
+    samples=[{"x": Draw(low=-3, high=9)}],
+)
 
 
 def relu6(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
@@ -91,6 +95,9 @@ _LEAKY_RELU = Pointwise(
         ),
     },
 ).declare(
+    math=Math(
+        "out = where(x > 0, x, negative_slope * x)", "dx = g * where(x > 0, 1, negative_slope)"
+    ),
     stock=jax.nn.leaky_relu,
     samples=[
         {"x": Draw(), "negative_slope": 0.2},
@@ -124,7 +131,11 @@ _HARD_TANH = Pointwise(
     branch=lambda x: ~(jnp.abs(x) > 1),
     rules=_rules(passed),
     keeps_integers=True,
-).declare(stock=jax.nn.hard_tanh, samples=[{"x": Draw(low=-2, high=2)}])
+).declare(
+    math=Math("out = clip(x, -1, 1)", "dx = g * (abs(x) <= 1)"),
+    stock=jax.nn.hard_tanh,
+    samples=[{"x": Draw(low=-2, high=2)}],
+)
 
 
 def hard_tanh(
@@ -152,7 +163,9 @@ _HARD_SIGMOID = Pointwise(
     rules=_rules(
         lambda g, branch: passed(g / 6, branch), from_output=lambda out: (out > 0) & (out < 1)
     ),
-).declare(stock=jax.nn.hard_sigmoid)
+).declare(
+    math=Math("out = clip(x + 3, 0, 6) / 6", "dx = g * (abs(x) < 3) / 6"), stock=jax.nn.hard_sigmoid
+)
 
 
 def hard_sigmoid(
@@ -210,6 +223,7 @@ _CLIP = Pointwise(
     },
     keeps_integers=True,
 ).declare(
+    math=Math("out = minimum(maximum(x, min), max)", "dx = g * (x >= min) * (x <= max)"),
     stock=stock_clip,
     optional=("min", "max"),
     samples=[
@@ -247,7 +261,7 @@ _ABS = Pointwise(
         lambda g, branch: passed(select(branch == _POSITIVE, g, -g), branch != _ZERO), bits=2
     ),
     keeps_integers=True,
-).declare(stock=lambda x: jnp.abs(x))
+).declare(math=Math("out = abs(x)", "dx = g * sign(x)"), stock=lambda x: jnp.abs(x))
 
 
 def abs(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:

@@ -16,7 +16,7 @@ from jax import Array
 from jaxops._fusion import Values
 from jaxops._packing import pack
 from jaxops._types import cast, compute_dtype, float_dtype
-from jaxops.vjp.checks import check_broadcast
+from jaxops.vjp.checks import check_broadcast, reject
 from jaxops.vjp.maths import select
 from jaxops.vjp.record import Call, Formula, Op, Residual, Saved, call_by_name, reads, register
 
@@ -55,7 +55,12 @@ class Pointwise:
     promotes: bool = True  # otherwise a floating x alone decides the result's dtype
 
     def declare(self, **record: Any) -> Op:
-        """Register the op; ``record`` holds the remaining fields of ``Op``."""
+        """Register one of the library's ops."""
+        POINTWISE[self.name] = self
+        return register(self.record(**record))
+
+    def record(self, **fields: Any) -> Op:
+        """The op, with ``fields`` as the remaining fields of ``Op``."""
         residuals = {
             name: Residual(
                 functools.partial(self._save, rule),
@@ -67,8 +72,7 @@ class Pointwise:
             )
             for name, rule in self.rules.items()
         }
-        POINTWISE[self.name] = self
-        return register(Op(self.name, self.forward, residuals, self._check, **record))
+        return Op(self.name, self.forward, residuals, self._check, **fields)
 
     def pull_back(self, values: Values) -> Array:
         """The gradient of ``x``, from ``g``, the operands and the settings."""
@@ -100,7 +104,12 @@ class Pointwise:
         return known | {"out": cast(call_by_name(self.value, known), dtype)}
 
     def _choose(self, preferred: Rule, call: Call) -> Rule:
-        return next(rule for rule in (preferred, *self.rules.values()) if rule.serves(call))
+        for rule in (preferred, *self.rules.values()):
+            if rule.serves(call):
+                return rule
+        accepted = f"declared, under one residual, for all of {', '.join(call.wanted)}"
+        got = {name: list(rule.gradients) for name, rule in self.rules.items()}
+        reject(self.name, "gradients", accepted, got, TypeError)
 
     def _save(self, preferred: Rule, call: Call, values: Values) -> Saved:
         rule, known = self._choose(preferred, call), self._evaluate(values)

@@ -39,6 +39,9 @@ WIDTHS = {
     ("lsq_quantize", "backward"): _TWO_COLUMN_SUMS,
 }
 
+# The ops that take implementation="triton", which is never the default and runs only a backward.
+TRITON = frozenset({"softmax", "log_softmax", "cross_entropy", "layer_norm", "rms_norm"})
+
 
 def suits(op: str, stage: str, fusion: Fusion, shape: Shape) -> bool:
     """Whether the table lists rows of this width."""

@@ -15,7 +15,7 @@ from jaxops._packing import bits_for, pack
 from jaxops.vjp.argmax import first_real_taps, gather_gradient, max_and_argmax, tap_count
 from jaxops.vjp.checks import as_int, check_operand, reject
 from jaxops.vjp.core import apply
-from jaxops.vjp.record import Call, Draw, Op, Residual, Saved, register
+from jaxops.vjp.record import Call, Draw, Math, Op, Residual, Saved, register
 from jaxops.vjp.windows import Ints, Padding, Slide, is_channels_last, is_sequence, slides
 
 
@@ -119,6 +119,10 @@ _MAX_POOL = register(
         },
         _check,
         _stock,
+        math=Math(
+            ("out[i] = max(inputs[i * strides + k * dilation] for k in window)"),
+            "dinputs[first maximum of window i] += g[i]",
+        ),
         samples=[
             {"inputs": _IMAGES, "window_shape": (2, 2), "strides": (2, 2)},
             {"inputs": _IMAGES, "window_shape": (3, 3), "strides": (2, 2), "padding": "SAME"},

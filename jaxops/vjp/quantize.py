@@ -20,7 +20,7 @@ from jaxops.vjp.core import apply
 from jaxops.vjp.maths import select
 from jaxops.vjp.piecewise import stock_clip
 from jaxops.vjp.pointwise import Pointwise, Rule, blocked, passed
-from jaxops.vjp.record import Draw
+from jaxops.vjp.record import Draw, Math
 
 _ROUNDING = {
     "half_away": lax.RoundingMethod.AWAY_FROM_ZERO,
@@ -122,6 +122,18 @@ _LSQ_QUANTIZE = Pointwise(
     },
     promotes=False,
 ).declare(
+    math=Math(
+        (
+            "v = x / scale + zero_point; "
+            "q = round(clip(v, qmin, qmax)); "
+            "out = (q - zero_point) * scale"
+        ),
+        (
+            "inside = (v >= qmin) * (v <= qmax); "
+            "dx = g * inside; "
+            "dscale = grad_scale * g * (q - where(inside, v, zero_point))"
+        ),
+    ),
     stock=_stock,
     samples=[
         {"x": Draw(), "scale": Draw((), 0.3, 0.4), "qmin": -8, "qmax": 7},

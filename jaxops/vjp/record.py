@@ -64,7 +64,7 @@ class Call:
         shape = fusion.shape(arrays)
         suits = policy.suits(self.request.op, stage, fusion, shape)
         hidden = self.request.implementation == "interpret" and not policy.interpret_forward.value
-        if stage == "forward" and (hidden or not suits):
+        if stage == "forward" and (hidden or not suits or self.request.implementation == "triton"):
             return evaluate(fusion, arrays)
         return run(fusion, arrays, self.request, suits and math.prod(shape) >= policy.MIN_ELEMENTS)
 
@@ -131,6 +131,13 @@ class Draw:
     kind: str = "float"  # or "bool", "int", "key"
 
 
+class Math(NamedTuple):
+    """An op as the reference shows it: statements in NumPy's words, with ``g`` the cotangent."""
+
+    formula: str
+    derivative: str
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """Everything about an op: the custom VJP, the tests and the reference table derive from it."""
@@ -141,6 +148,7 @@ class Op:
     check: Callable[[Values], None]  # raises on bad operands, once per trace
     stock: Formula  # the same function in stock JAX, with the public function's signature
     samples: Sequence[Values] = field(default=({"x": Draw()},))  # arguments of the public function
+    math: Math = field(kw_only=True)
     optional: tuple[str, ...] = ()  # the operands that may be None
     has_kernel: bool = True
     tuned: Callable[[Values], Any] | None = None  # a faster forward, not meant for JAX's autodiff
@@ -148,8 +156,9 @@ class Op:
 
     @property
     def implementations(self) -> tuple[str, ...]:
+        triton = self.name in policy.TRITON and OPS.get(self.name) is self
         kernels = ("pallas", "interpret") if self.has_kernel else ()
-        return ("xla", *kernels, "autodiff")
+        return ("xla", *kernels, *["triton"] * triton, "autodiff")
 
     def check_choices(self, residual: str | None, implementation: str | None) -> None:
         if residual is not None:

@@ -24,6 +24,7 @@ from jaxops.vjp.record import (
     Call,
     Draw,
     Formula,
+    Math,
     Op,
     Residual,
     Saved,
@@ -82,7 +83,9 @@ def _log_softmax_gradient(
     return _masked(blocked(g - weights * (g_total / nonzero(total)), total == 0), where, 0)
 
 
-def _declare(name: str, value: Formula, from_output: Formula, from_input: Formula) -> Op:
+def _declare(
+    name: str, value: Formula, from_output: Formula, from_input: Formula, math: Math
+) -> Op:
     def arrays(values: Values) -> dict[str, Array]:
         return {key: values[key] for key in ("x", "where") if values[key] is not None}
 
@@ -139,7 +142,9 @@ def _declare(name: str, value: Formula, from_output: Formula, from_input: Formul
             "where": Draw(("features", 3), kind="bool"),
         },
     ]
-    return register(Op(name, forward, residuals, check, getattr(jax.nn, name), samples, ("where",)))
+    return register(
+        Op(name, forward, residuals, check, getattr(jax.nn, name), samples, ("where",), math=math)
+    )
 
 
 def _apply(
@@ -161,6 +166,7 @@ _SOFTMAX = _declare(
     lambda backend, g, x, where: _softmax_gradient(
         backend, g, jnp.exp(_shifted(backend, x, where)), True
     ),
+    Math("out = exp(x) / sum(exp(x))", "dx = out * (g - sum(g * out))"),
 )
 
 
@@ -190,6 +196,7 @@ _LOG_SOFTMAX = _declare(
     lambda backend, g, x, where: _log_softmax_gradient(
         backend, g, _shifted(backend, x, where), where, True
     ),
+    Math("out = x - log(sum(exp(x)))", "dx = g - exp(out) * sum(g)"),
 )
 
 

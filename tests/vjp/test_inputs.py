@@ -103,7 +103,15 @@ def test_eager_calls_with_new_numbers_do_not_trace_again():
 
 
 def test_the_public_names_are_the_declared_ops():
-    assert set(jaxops.__all__) == {*OPS, "options", "swish", "hard_swish"}
+    assert set(jaxops.__all__) == {
+        *OPS,
+        "swish",
+        "hard_swish",
+        "options",
+        "elementwise",
+        "report",
+        "compare",
+    }
     assert jaxops.swish is jaxops.silu and jaxops.hard_swish is jaxops.hard_silu
 
 

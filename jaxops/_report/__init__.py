@@ -1,0 +1,1 @@
+"""``jaxops.report`` and ``jaxops.compare``."""
