@@ -25,9 +25,10 @@ from rich.progress import track
 import jaxops
 from benchmarks.tables import markdown, publish
 from benchmarks.traffic import MachineCode, Traffic, machine_code, traffic
-from jaxops import _compat
-from jaxops._compiler import devices, lower_for
+from jaxops import _compat, triton
+from jaxops._compiler import devices, has_gpu_compiler, lower_for
 from jaxops.pallas import available_kernel
+from jaxops.vjp import policy
 from jaxops.vjp.record import OPS
 
 CONTENDERS = ("stock", "xla", "pallas", "default")
@@ -197,7 +198,7 @@ def _torch_step(
     )
 
 
-def timed_row(case: Case, contenders: tuple[str, ...] = CONTENDERS, calls: int = 20) -> list[str]:
+def timed_row(case: Case, contenders: tuple[str, ...], calls: int = 20) -> list[str]:
     """Microseconds for both passes, and the floor's bytes in that time as a share of a copy's."""
 
     def filled(seed: int, like: Any) -> Any:
@@ -209,6 +210,9 @@ def timed_row(case: Case, contenders: tuple[str, ...] = CONTENDERS, calls: int =
     bandwidth = 2 * args[0].nbytes / seconds(copy, jax.block_until_ready, calls)
     runs: list[Any] = []
     for contender in contenders:
+        if contender == "triton" and not (triton.is_usable() and case.op in policy.TRITON):
+            runs.append(None)
+            continue
         out = jax.eval_shape(case.function(contender), *args)
         step = functools.partial(jax.jit(case.step(contender)), g.astype(out.dtype), *args)
         runs.append((step, jax.block_until_ready))
@@ -226,11 +230,17 @@ def main() -> None:
     chosen = [case for case in cases() if arguments.only in str(case)]
     header = ["Case", "Backward: stock", "XLA", "kernel", "Both: stock", "XLA", "kernel", "default"]
     header += ["Registers", "Spilled bytes", "Widest load"]
-    rows = [counted_row(case) for case in track(chosen, "Compiling", console=Console(stderr=True))]
-    publish("gpu.md", "traffic", markdown(header, rows), arguments.write)
-    if available_kernel() == "pallas":
+    if has_gpu_compiler():  # an AMD machine has only the times
+        rows = map(counted_row, track(chosen, "Compiling", console=Console(stderr=True)))
+        publish("gpu.md", "traffic", markdown(header, rows), arguments.write)
+    elif jax.default_backend() != "gpu":
+        parser.error("without a GPU, this needs the extra jaxops[gpu-compiler]")
+    if jax.default_backend() == "gpu":
+        timed = tuple(
+            c for c in (*CONTENDERS, "triton") if c != "pallas" or available_kernel() == c
+        )
         print(f"Microseconds, and share of a copy's bandwidth, on {jax.devices()[0].device_kind}")
-        print(markdown(["Case", *CONTENDERS, "PyTorch"], map(timed_row, chosen)))
+        print(markdown(["Case", *timed, "PyTorch"], (timed_row(case, timed) for case in chosen)))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """``python -m jaxops check``: test every op on the present device."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
+from jaxops import triton
 from jaxops.pallas import available_kernel
 from jaxops.testing._catalogue import RAGGED, subject_for
 from jaxops.testing._numerics import compare, finite_differences
@@ -28,8 +30,13 @@ def _failures(op: Op, residual: str, implementation: str) -> Iterator[str]:
 
 def check(names: Sequence[str]) -> int:
     kernel = available_kernel()
-    columns = ["xla", *([kernel] if kernel else []), "autodiff"]
+    columns = ["xla", *([kernel] if kernel else []), *["triton"] * triton.is_usable(), "autodiff"]
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    if not triton.is_usable():
+        print("Triton is not checked: it needs the extra jaxops[triton].")
+    elif jax.default_backend() != "gpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+        print("There is no GPU, so Triton runs in its interpreter.")
     if kernel is None:
         print("The kernels are not checked: they need the extra jaxops[pallas].")
     print(f"{'op':22}{'residual':10}" + "".join(f"{column:11}" for column in columns).rstrip())

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 
 RESIDUALS = ("input", "output", "mask", "indices", "key", "inverted")
-IMPLEMENTATIONS = ("xla", "pallas", "interpret", "autodiff")
+IMPLEMENTATIONS = ("xla", "pallas", "interpret", "triton", "autodiff")
 
 
 class Preferences(NamedTuple):

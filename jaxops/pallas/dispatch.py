@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
-from jaxops import _compat
+from jaxops import _compat, triton
 from jaxops._fusion import Fusion, Values, evaluate
 from jaxops.pallas.devices import has_mosaic, runs_kernels, target_device
 from jaxops.pallas.passes import reductions
@@ -33,15 +33,23 @@ class Request:
         request = cls(op, implementation, required, on_gpu, runs_kernels(device) and has_mosaic())
         if required and implementation == "pallas" and on_gpu:
             request.check_gpu(device)
+        if implementation == "triton" and request.names_kernel:
+            triton.check_install(op)
         return request
 
     @property
+    def interprets(self) -> bool:
+        of_triton = self.implementation == "triton" and triton.interpreting()
+        return of_triton or self.implementation == "interpret"
+
+    @property
     def names_kernel(self) -> bool:
-        compiled = self.implementation == "pallas" and (self.required or self.capable)
-        return compiled or self.implementation == "interpret"
+        served = {"pallas": self.capable, "triton": self.on_gpu}
+        compiled = self.implementation in served and (self.required or served[self.implementation])
+        return compiled or self.interprets
 
     def check_gpu(self, device: Any) -> None:
-        if not runs_kernels(device):
+        if self.implementation == "pallas" and not runs_kernels(device):
             self.refuse(f"needs compute capability 9.0 or more; got {device.device_kind}")
 
     def refuse(self, reason: str) -> NoReturn:
@@ -58,30 +66,29 @@ def run(fusion: Fusion, arrays: Values, request: Request, pays: bool) -> dict[st
         return evaluate(fusion, arrays)
     # Imported here, so that a program without kernels does not wait for their code.
     from jaxops.pallas.transforms import composable
-    from jaxops.pallas.views import needs_copies
+    from jaxops.pallas.views import Runner, needs_copies
 
     if chosen and needs_copies(fusion, arrays):
         return evaluate(fusion, arrays)
-    interpret = request.implementation == "interpret"
-    kernel = functools.partial(composable, fusion, interpret=interpret)
+    runner = Runner(request.implementation == "triton", request.interprets)
+    kernel = functools.partial(composable, fusion, runner=runner)
     try:
-        _check_servable(fusion, arrays, interpret)
-        if interpret or request.required:
+        _check_servable(fusion, arrays, request.implementation == "interpret")
+        if runner.interpret or request.required:
             return kernel(arrays)
         # On a machine with a GPU, arrays can still be committed to the CPU.
-        return lax.platform_dependent(
-            arrays, cuda=kernel, default=functools.partial(evaluate, fusion)
-        )
+        gpus = dict.fromkeys(("cuda", "rocm") if runner.triton else ("cuda",), kernel)
+        return lax.platform_dependent(arrays, **gpus, default=functools.partial(evaluate, fusion))
     except Unservable as obstacle:
         reason = str(obstacle)
     return request.refuse(reason) if request.required else evaluate(fusion, arrays)
 
 
-def _check_servable(fusion: Fusion, arrays: Values, interpret: bool) -> None:
+def _check_servable(fusion: Fusion, arrays: Values, has_float64: bool) -> None:
     shape, mesh = fusion.shape(arrays), jax.sharding.get_abstract_mesh()
     if any(map(jax.export.is_symbolic_dim, shape)):
         raise Unservable(f"needs static shapes; got {shape}")
-    if not interpret and fusion.dtype(arrays) == np.float64:
+    if not has_float64 and fusion.dtype(arrays) == np.float64:
         raise Unservable("serves float32, bfloat16 and float16; got float64")
     if mesh.manual_axes and not mesh.are_all_axes_manual:
         raise Unservable(f"needs a shard_map over all mesh axes; got one over {mesh.manual_axes}")
@@ -89,7 +96,11 @@ def _check_servable(fusion: Fusion, arrays: Values, interpret: bool) -> None:
         raise Unservable("needs an axis to reduce over; got none")
 
 
-def _lower_for_cuda(context: Any, x: Any, request: Request) -> list[Any]:
+def _lower_check(context: Any, x: Any, request: Request) -> list[Any]:
+    platforms, pallas = context.module_context.platforms, request.implementation == "pallas"
+    if not set(context.platforms or platforms) <= ({"cuda"} if pallas else {"cuda", "rocm"}):
+        kind = "an NVIDIA GPU" if pallas else "a GPU, or TRITON_INTERPRET=1"
+        request.refuse(f"needs {kind}; this program runs on {', '.join(platforms)}")
     for device in _compat.lowering_devices(context)[:1]:
         request.check_gpu(device)
     return [x]
@@ -101,17 +112,11 @@ _require_gpu_p.def_abstract_eval(lambda x, request: x)
 _require_gpu_p.def_impl(lambda x, request: jax.jit(lambda x: require_gpu(x, request))(x))
 ad.deflinear2(_require_gpu_p, lambda g, x, request: [g])
 batching.defvectorized(_require_gpu_p)
-mlir.register_lowering(_require_gpu_p, _lower_for_cuda, platform="cuda")
-mlir.register_lowering(
-    _require_gpu_p,
-    lambda ctx, x, request: request.refuse(
-        f"needs an NVIDIA GPU; this program runs on {', '.join(ctx.module_context.platforms)}"
-    ),
-)
+mlir.register_lowering(_require_gpu_p, _lower_check)
 
 
 def require_gpu(arrays: Any, request: Request) -> Any:
     """The identity, which fails off a GPU if ``request`` insists on a compiled kernel."""
-    if request.required and request.implementation == "pallas":
+    if request.required and request.names_kernel and not request.interprets:
         return jax.tree.map(functools.partial(_require_gpu_p.bind, request=request), arrays)
     return arrays

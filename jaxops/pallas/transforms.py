@@ -24,13 +24,13 @@ from jaxops._types import (
     varying_axes,
     with_rank,
 )
-from jaxops.pallas.views import as_matrices, with_packing_as_axis
+from jaxops.pallas.views import Runner, as_matrices, with_packing_as_axis
 
 Arrays = dict[str, Array]
 Spec = tuple[Any, ...]
 
 
-def composable(fusion: Fusion, arrays: Values, *, interpret: bool) -> Arrays:
+def composable(fusion: Fusion, arrays: Values, *, runner: Runner) -> Arrays:
     """``evaluate(fusion, arrays)``, in a kernel."""
 
     @jax.custom_jvp
@@ -46,61 +46,61 @@ def composable(fusion: Fusion, arrays: Values, *, interpret: bool) -> Arrays:
             )
             for name, output in unpacked.outputs.items()
         }
-        results = _batchable(replace(unpacked, outputs=outputs), operands, interpret)
+        results = _batchable(replace(unpacked, outputs=outputs), operands, runner)
         return {n: cast(results[n].reshape(o.shape), o.dtype) for n, o in fusion.outputs.items()}
 
     call.defjvp(functools.partial(jax.jvp, functools.partial(evaluate, fusion)))
     return call(arrays)
 
 
-def _batchable(fusion: Fusion, arrays: Arrays, interpret: bool) -> Arrays:
+def _batchable(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
     @jax.custom_batching.custom_vmap
     def call(arrays: Arrays) -> Arrays:
-        return _sharded(fusion, arrays, interpret)
+        return _sharded(fusion, arrays, runner)
 
     @call.def_vmap
     def batch(size: int, batched: list[dict[str, bool]], arrays: Arrays) -> tuple[Arrays, Any]:
         arrays = {name: a if batched[0][name] else a[None] for name, a in arrays.items()}
         outputs = {name: o.update(shape=(size, *o.shape)) for name, o in fusion.outputs.items()}
         larger = replace(fusion, outputs=outputs)
-        results = _batchable(larger, arrays, interpret) if size else evaluate(larger, arrays)
+        results = _batchable(larger, arrays, runner) if size else evaluate(larger, arrays)
         return results, dict.fromkeys(outputs, True)
 
     return call(arrays)
 
 
-def _sharded(fusion: Fusion, arrays: Arrays, interpret: bool) -> Arrays:
+def _sharded(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
     spec = _common_spec(fusion, [explicit_spec(array) for array in arrays.values()])
     if any(map(is_explicitly_sharded, arrays.values())):
         meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
-        return _explicit(fusion, arrays, next(m for m in meshes if not m.empty), spec, interpret)
-    if interpret or jax.sharding.get_abstract_mesh().manual_axes:
-        return _local(fusion, arrays, interpret)
-    return _automatic(fusion, arrays)
+        return _explicit(fusion, arrays, next(m for m in meshes if not m.empty), spec, runner)
+    if runner.interpret or jax.sharding.get_abstract_mesh().manual_axes:
+        return _local(fusion, arrays, runner)
+    return _automatic(fusion, arrays, runner)
 
 
-def _local(fusion: Fusion, arrays: Arrays, interpret: bool) -> Arrays:
+def _local(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
     varying = varying_axes(arrays.values())
-    return {n: vary_over(r, varying) for n, r in as_matrices(fusion, arrays, interpret).items()}
+    return {n: vary_over(r, varying) for n, r in as_matrices(fusion, arrays, runner).items()}
 
 
-def _explicit(fusion: Fusion, arrays: Arrays, mesh: Any, spec: Spec, interpret: bool) -> Arrays:
+def _explicit(fusion: Fusion, arrays: Arrays, mesh: Any, spec: Spec, runner: Runner) -> Arrays:
     in_specs, out_specs = _specs(arrays, spec), _specs(fusion.outputs, spec)
     with jax.sharding.use_abstract_mesh(mesh):
         mapped = jax.shard_map(
-            functools.partial(_on_shard, fusion, fusion.shape(arrays), spec, interpret),
+            functools.partial(_on_shard, fusion, fusion.shape(arrays), spec, runner),
             in_specs=(in_specs,),
             out_specs=out_specs,
         )
         return mapped(jax.reshard(arrays, in_specs))
 
 
-def _automatic(fusion: Fusion, arrays: Arrays) -> Arrays:
+def _automatic(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
     shape = fusion.shape(arrays)
 
     @custom_partitioning
     def call(*operands: Array) -> tuple[Array, ...]:
-        results = as_matrices(fusion, dict(zip(arrays, operands, strict=True)), False)
+        results = as_matrices(fusion, dict(zip(arrays, operands, strict=True)), runner)
         return tuple(results[name] for name in fusion.outputs)
 
     def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
@@ -109,7 +109,7 @@ def _automatic(fusion: Fusion, arrays: Arrays) -> Arrays:
 
         def on_shard(*operands: Array) -> tuple[Array, ...]:
             results = _on_shard(
-                fusion, shape, spec, False, dict(zip(arrays, operands, strict=True))
+                fusion, shape, spec, runner, dict(zip(arrays, operands, strict=True))
             )
             return tuple(results[name] for name in fusion.outputs)
 
@@ -132,7 +132,7 @@ def _automatic(fusion: Fusion, arrays: Arrays) -> Arrays:
     return dict(zip(fusion.outputs, call(*arrays.values()), strict=True))
 
 
-def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, interpret: bool, arrays: Arrays) -> Arrays:
+def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, runner: Runner, arrays: Arrays) -> Arrays:
     """One device's part of the work, with the sums over broadcast axes completed across devices."""
     shards = [math.prod(map(lax.axis_size, axis_names([entry]))) for entry in spec]
     outputs = {
@@ -144,7 +144,7 @@ def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, interpret: bool, arrays:
     # A row that is split between devices needs collectives, which only XLA can run.
     across = axis_names(spec[axis] for axis in fusion.axes)
     part = replace(fusion, outputs=outputs, axis_names=across)
-    results = evaluate(part, arrays) if across else _local(part, arrays, interpret)
+    results = evaluate(part, arrays) if across else _local(part, arrays, runner)
     for name, output in fusion.outputs.items():
         if name not in fusion.row_values and (
             summed := axis_names(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,18 @@ from jax import Array
 from jaxops._fusion import Backend, Fusion, Values, evaluate
 from jaxops._packing import Packed
 from jaxops._types import Shape, sum_to_shape, with_rank
+from jaxops.pallas.devices import target_device
 from jaxops.pallas.gather import gather_windows
 from jaxops.pallas.kernel import launch
 from jaxops.pallas.passes import reductions
-from jaxops.pallas.tiling import BLOCK_ELEMENTS, THREADS, Tiling, plan
+from jaxops.pallas.tiling import BLOCK_ELEMENTS, THREADS, Tiling, check_indexable, plan
+
+
+class Runner(NamedTuple):
+    """What runs the matrices: Mosaic GPU or Triton, compiled or interpreted."""
+
+    triton: bool
+    interpret: bool
 
 
 def with_packing_as_axis(fusion: Fusion, arrays: Values) -> tuple[Fusion, dict[str, Array]]:
@@ -52,19 +61,17 @@ def _split_last_axis(
     }
 
 
-def as_matrices(fusion: Fusion, arrays: Values, interpret: bool) -> dict[str, Array]:
+def as_matrices(fusion: Fusion, arrays: Values, runner: Runner) -> dict[str, Array]:
     """Run ``fusion``, whose arrays all have the same rank, with each as a matrix or a vector."""
     if fusion.windows:
-        return gather_windows(fusion, arrays, interpret)
+        return gather_windows(fusion, arrays, runner.interpret)
     shape = fusion.shape(arrays)
     rank, axes = len(shape), sorted(axis % len(shape) for axis in fusion.axes)
     if axes != list(range(rank - len(axes), rank)):
-        return _transposed(
-            fusion, arrays, [a for a in range(rank) if a not in axes] + axes, interpret
-        )
+        return _transposed(fusion, arrays, [a for a in range(rank) if a not in axes] + axes, runner)
     parts = _part_shapes(fusion, arrays)
     if not axes and all(math.prod(part) in (1, math.prod(shape)) for part in parts):
-        return _flat(fusion, arrays, interpret)
+        return _flat(fusion, arrays, runner)
     split = _split(fusion, shape, parts)
 
     def matrix(part: Shape) -> Shape:
@@ -76,7 +83,7 @@ def as_matrices(fusion: Fusion, arrays: Values, interpret: bool) -> dict[str, Ar
         for name, a in arrays.items()
     }
     outputs = {name: o.update(shape=matrix(o.shape)) for name, o in fusion.outputs.items()}
-    results = _by_rows(replace(fusion, outputs=outputs, axes=(-1,)), operands, interpret)
+    results = _by_rows(replace(fusion, outputs=outputs, axes=(-1,)), operands, runner)
     return {
         name: sum_to_shape(results[name].reshape(_covered(shape, o.shape, split)), o.shape)
         for name, o in fusion.outputs.items()
@@ -118,20 +125,18 @@ def _split_cost(shape: Shape, parts: list[Shape], split: int) -> tuple[int, floa
 
 
 def _transposed(
-    fusion: Fusion, arrays: Mapping[str, Array], order: list[int], interpret: bool
+    fusion: Fusion, arrays: Mapping[str, Array], order: list[int], runner: Runner
 ) -> dict[str, Array]:
     outputs = {
         n: o.update(shape=tuple(o.shape[a] for a in order)) for n, o in fusion.outputs.items()
     }
     moved = replace(fusion, outputs=outputs, axes=tuple(range(-len(fusion.axes), 0)))
-    results = as_matrices(
-        moved, {name: a.transpose(order) for name, a in arrays.items()}, interpret
-    )
+    results = as_matrices(moved, {name: a.transpose(order) for name, a in arrays.items()}, runner)
     inverse = [order.index(axis) for axis in range(len(order))]
     return {name: result.transpose(inverse) for name, result in results.items()}
 
 
-def _flat(fusion: Fusion, arrays: Mapping[str, Array], interpret: bool) -> dict[str, Array]:
+def _flat(fusion: Fusion, arrays: Mapping[str, Array], runner: Runner) -> dict[str, Array]:
     """Whole arrays and scalars only: any run of elements can be a row."""
     size = math.prod(fusion.shape(arrays))
     width = min(BLOCK_ELEMENTS, 2 ** (size.bit_length() - 1))
@@ -149,19 +154,24 @@ def _flat(fusion: Fusion, arrays: Mapping[str, Array], interpret: bool) -> dict[
     outputs = {name: output.update(shape=matrix(output)) for name, output in fusion.outputs.items()}
     operands = {name: array.reshape(matrix(array)) for name, array in arrays.items()}
     flat = replace(fusion, outputs=outputs, axes=(-1,))
-    results = _by_rows(flat, operands, interpret, Tiling.flat(size, width) if ragged else None)
+    results = _by_rows(flat, operands, runner, Tiling.flat(size, width) if ragged else None)
     return {name: results[name].reshape(output.shape) for name, output in fusion.outputs.items()}
 
 
 def _by_rows(
-    fusion: Fusion, arrays: Mapping[str, Array], interpret: bool, tiling: Tiling | None = None
+    fusion: Fusion, arrays: Mapping[str, Array], runner: Runner, tiling: Tiling | None = None
 ) -> dict[str, Array]:
     """Whole blocks of rows in the kernel, and the few rows left over in XLA, written in place."""
+    if runner.triton:  # which masks what is left over
+        from jaxops.triton.launch import launch as launch_triton
+
+        check_indexable(*fusion.shape(arrays))
+        return launch_triton(fusion, arrays, runner.interpret, target_device(arrays.values()))
     tiling = tiling or plan(fusion, arrays, passes=1 + len(reductions(fusion, arrays)))
     rows, done = fusion.shape(arrays)[0], tiling.covered_rows
     if done == 0:
         return evaluate(fusion, arrays)
-    results = launch(fusion, arrays, tiling, interpret)
+    results = launch(fusion, arrays, tiling, runner.interpret)
     if done == rows:
         return results
     # XLA would try to fuse the update below into the kernel's call, and fail to compile.

@@ -50,8 +50,8 @@ def test_the_partitioning_of_a_compiled_kernel_sums_across_shards(name, monkeypa
     monkeypatch.setattr(
         transforms, "as_matrices", lambda fusion, arrays, _: evaluate(fusion, arrays)
     )
-    compiled = functools.partial(transforms.composable, interpret=False)
-    monkeypatch.setattr(transforms, "composable", lambda *args, interpret: compiled(*args))
+    compiled = functools.partial(transforms.composable, runner=transforms.Runner(False, False))
+    monkeypatch.setattr(transforms, "composable", lambda *args, runner: compiled(*args))
     with jax.default_device(jax.devices("cpu")[0]):
         subject = subject_for(OPS[name], SUBJECTS[name], None, "interpret", SIZES | {"batch": 12})
         CHECKS["auto_sharding"](subject)
