@@ -15,6 +15,8 @@ from jax._src.interpreters.pxla import get_default_device as get_default_device
 from jaxops._extras import import_extra
 
 JAX_VERSION = jax.__version_info__[:2]
+# Before that, a minimum or maximum in or beside a large reduction skips NaN on a CPU.
+EXTREMA_KEEP_NAN = JAX_VERSION >= (0, 12)
 CONCRETE_ARRAY: Any = ArrayImpl
 
 

@@ -61,7 +61,7 @@ EDGE_ROWS = np.float32(
         [3e38, -3e38, 0, 0],
     ]
 ).repeat(64, 1)
-LABELS = np.array([0, 64, 64, -100, 999, 0])
+LABELS = np.array([0, 64, 64, 64, 999, -100])
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy"])

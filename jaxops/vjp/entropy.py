@@ -12,7 +12,7 @@ from jax import Array
 from jaxops._fusion import Backend, Values, XlaBackend
 from jaxops._types import Shape, cast, is_float
 from jaxops.vjp.checks import as_array, as_int, check_known, is_number, reject
-from jaxops.vjp.maths import clamp, select
+from jaxops.vjp.maths import below_infinity, clamp, select
 from jaxops.vjp.pointwise import blocked
 from jaxops.vjp.softmax import nonzero
 
@@ -85,7 +85,7 @@ def losses(values: Values) -> dict[str, Array]:
     backend, logits = values["backend"], values["logits"]
     peak, largest = backend.max(logits), float(jnp.finfo(logits.dtype).max)
     # The exponential of _shift, by arithmetic alone, which a CPU fuses into the sum.
-    weights = jnp.exp(jnp.minimum(logits, largest) - clamp(peak, -largest, largest))
+    weights = jnp.exp(below_infinity(logits) - clamp(peak, -largest, largest))
     one_class = "classes" in values and values["label_smoothing"] is None
     logit = backend.pick(logits, values["classes"]) if one_class else None
     if logit is not None:

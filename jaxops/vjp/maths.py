@@ -6,6 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._compat import EXTREMA_KEEP_NAN
+
 # exp(-SATURATION) is 0 even in float64, and its cube is far from overflowing float32.
 SATURATION = 1e3
 
@@ -30,6 +32,12 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Array:
 def clamp(x: Array, low: float = -SATURATION, high: float = SATURATION) -> Array:
     """Bound ``x``, so that a factor that has reached 0 never meets an infinite one."""
     return select(x < low, low, select(x > high, high, x))
+
+
+def below_infinity(x: Array) -> Array:
+    """``x`` with the largest float for +inf. A CPU fuses a minimum into a sum, and no select."""
+    largest = float(jnp.finfo(x.dtype).max)
+    return jnp.minimum(x, largest) if EXTREMA_KEEP_NAN else select(x > largest, largest, x)
 
 
 def gate(x: Array, weight: Array) -> Array:

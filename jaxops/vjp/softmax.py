@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxops._compat import EXTREMA_KEEP_NAN
 from jaxops._fusion import Backend, Values
 from jaxops._options import wants_autodiff
 from jaxops._types import cast, float_dtype
@@ -18,7 +19,7 @@ from jaxops.vjp.checks import (
     reject,
 )
 from jaxops.vjp.core import apply
-from jaxops.vjp.maths import select
+from jaxops.vjp.maths import below_infinity, select
 from jaxops.vjp.pointwise import blocked
 from jaxops.vjp.record import (
     Call,
@@ -47,9 +48,8 @@ def _masked(x: Array, where: Array | None, fill: float) -> Array:
 # The forward passes deal with infinities by arithmetic: a select on a row's maximum or sum would
 # stop XLA from making one GPU kernel of the row.
 def _shifted(backend: Backend, x: Array, where: Array | None) -> Array:
-    largest = float(jnp.finfo(x.dtype).max)
-    x = jnp.minimum(_masked(x, where, -jnp.inf), largest)
-    return x - backend.max(x, at_least=-largest)
+    x = below_infinity(_masked(x, where, -jnp.inf))
+    return x - backend.max(x, at_least=float(jnp.finfo(x.dtype).min))
 
 
 def _softmax(backend: Backend, x: Array, where: Array | None) -> Array:
@@ -76,7 +76,7 @@ def _log_softmax_gradient(
     backend: Backend, g: Array, out: Array, where: Array | None, normalizes: bool
 ) -> Array:
     g, weights = _masked(g, where, 0), jnp.exp(out)
-    if not normalizes:
+    if not normalizes and EXTREMA_KEEP_NAN:
         empty = backend.max(out) == -jnp.inf
         return _masked(blocked(g - weights * backend.sum(g)[0], empty), where, 0)
     total, g_total = backend.sum(weights, g)  # a total of 0 marks a row with nothing left
