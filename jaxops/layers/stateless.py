@@ -19,7 +19,7 @@ def flax_drops(layer: Any, x: Array) -> bool:
     return 0 < layer.rate < 1 and serves_dropout(x, layer.broadcast_dims)
 
 
-def flax_max_pool(stock: Callable[..., Array]) -> Callable[..., Array]:
+def flax_max_pool(stock: Callable[..., Array], module: str) -> Callable[..., Array]:
     def max_pool(
         inputs: Array,
         window_shape: Sequence[int],
@@ -39,4 +39,5 @@ def flax_max_pool(stock: Callable[..., Array]) -> Callable[..., Array]:
         chosen: Any = {"residual": residual, "implementation": implementation}
         return pool.max_pool(inputs, window_shape, strides or None, padding, **chosen)
 
+    max_pool.__module__, max_pool.__qualname__ = module, "max_pool"  # where pickle will look
     return max_pool

@@ -11,7 +11,7 @@ from jaxops.layers.shell import choices
 from jaxops.vjp.masking import dropout
 from jaxops.vjp.record import OPS
 
-max_pool = stateless.flax_max_pool(linen.max_pool)
+max_pool = stateless.flax_max_pool(linen.max_pool, __name__)
 
 
 class Chooses(linen.Module):

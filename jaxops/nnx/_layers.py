@@ -11,7 +11,7 @@ from jaxops.layers import conv, norms, stateless
 from jaxops.layers.shell import choices, choose, spelled_out
 from jaxops.vjp.masking import dropout
 
-max_pool = stateless.flax_max_pool(nnx.max_pool)
+max_pool = stateless.flax_max_pool(nnx.max_pool, __name__)
 
 
 class Chooses(nnx.Module):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 import subprocess
 import sys
 from typing import NamedTuple
@@ -275,6 +276,7 @@ def test_eval_mode_reaches_the_layers():
 @each_framework
 def test_every_other_name_is_the_stock_one(framework):
     assert OURS[framework].Module is STOCK[framework].Module
+    assert pickle.loads(pickle.dumps(OURS[framework].max_pool)) is OURS[framework].max_pool
     assert framework == "haiku" or OURS[framework].relu is jaxops.relu
     with pytest.raises(AttributeError, match="has 'Absent'"):
         _ = OURS[framework].Absent
