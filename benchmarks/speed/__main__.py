@@ -47,12 +47,26 @@ def run(chosen: list[Case], with_overheads: bool, quick: bool) -> dict[str, Any]
     return record
 
 
+def _merged(stored: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    if any(stored[key] != new[key] for key in ("processor", "cores", "versions")):
+        raise SystemExit(
+            "The stored results are from another setup; write them all, without --only."
+        )
+    results = {(r["group"], r["name"]): r for r in (*stored["results"], *new["results"])}
+    return new | {
+        "results": [*results.values()],
+        "overheads": new["overheads"] or stored["overheads"],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--only", default="", help='a pattern for "group: case", or "overheads"')
+    parser.add_argument("--only", default="", help='a pattern for "group: case", or "overheads"')
     group.add_argument("--quick", action="store_true", help="a short trial, too noisy to read")
-    group.add_argument("--write", action="store_true", help="update docs/performance.*")
+    group.add_argument(
+        "--write", action="store_true", help="update these cases in docs/performance.*"
+    )
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
     chosen = [c for c in cases(options.quick) if re.search(options.only, f"{c.group}: {c.name}")]
@@ -62,6 +76,8 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     keep_memory()
     record = run(chosen, with_overheads, options.quick)
+    if options.write and options.only:
+        record = _merged(json.loads(RESULTS.read_text("utf-8")), record)
     for path in filter(None, (options.json, options.write and RESULTS)):
         path.write_text(json.dumps(record, ensure_ascii=False) + "\n", "utf-8")
     for name, table in present.tables(record).items():

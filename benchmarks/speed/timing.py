@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import random
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,17 +28,28 @@ def seconds(run: Run, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _wait_for_quiet() -> None:
+    """PyTorch's threads spin after their work, and would slow whoever is timed next."""
+    for _ in range(200):
+        before = time.process_time()
+        time.sleep(0.005)  # longer than a scheduler tick, or another thread's time may not show
+        if time.process_time() - before < 0.001:
+            return
+
+
 def in_turns(runs: Mapping[str, Run], budget: float) -> dict[str, list[float]]:
     """Seconds per call in each of 3 to 15 rounds, which together take about ``budget``."""
     once = {name: seconds(run) for name, run in runs.items()}
     calls = {name: math.ceil(budget / 15 / len(runs) / time) for name, time in once.items()}
     rounds = round(budget / sum(calls[name] * once[name] for name in runs))
     samples: dict[str, list[float]] = {name: [] for name in runs}
+    order = random.Random(0)  # so that no contender always follows the same other
     for _ in range(min(max(rounds, 3), 15)):
-        for name, run in runs.items():
-            if once[name] < 0.05:  # takes over the caches, and outlasts another's spinning threads
-                run()
-            samples[name].append(seconds(run, calls[name]))
+        for name in order.sample(list(runs), len(runs)):
+            _wait_for_quiet()
+            if once[name] < 0.05:  # takes over the caches
+                runs[name]()
+            samples[name].append(seconds(runs[name], calls[name]))
     return samples
 
 
