@@ -3,14 +3,18 @@ PYTHON ?= python3
 # Set JAX to a version to test against it; by default pip takes the newest that PYTHON allows.
 JAX ?=
 PYTEST_ARGS ?=
-EXTRAS ?= examples,test,lint
+# Such as --only softmax, or --quick.
+BENCH_ARGS ?=
+NOTEBOOK_ARGS ?=
+EXTRAS ?= examples,notebooks,test,lint
 
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')$(if $(JAX),-jax$(JAX))
 DEMO := .venv/demo-$(TAG)
-DEV := .venv/dev-$(TAG)
+DEV := .venv/dev-$(TAG)$(if $(findstring triton,$(EXTRAS)),-triton)
+TRITON := JAX=0.11.2 EXTRAS=test,triton
 PINS := $(if $(JAX),jax==$(JAX))
 
-.PHONY: demo test test-full lint bench clean
+.PHONY: demo test test-full test-triton lint bench notebooks examples figures env clean
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python examples/mnist.py
@@ -27,11 +31,29 @@ lint: $(DEV)/.ready
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
+# jax-triton needs its own JAX, and Triton's interpreter a process of its own.
+test-triton:
+	NEEDS_TRITON=1 $(MAKE) test $(TRITON) PYTEST_ARGS="tests/triton/test_compile.py $(PYTEST_ARGS)"
+	TRITON_INTERPRET=1 $(MAKE) test $(TRITON) PYTEST_ARGS=tests/triton/test_values.py
+
 bench: $(DEV)/.ready
-	$(DEV)/bin/python -m benchmarks.accuracy --write
-	$(DEV)/bin/python -m benchmarks.memory --write
-	$(DEV)/bin/python -m benchmarks.gpu --write
-	$(DEV)/bin/python -m benchmarks.reference --write
+	$(DEV)/bin/python -m benchmarks.speed $(BENCH_ARGS)
+
+notebooks: $(DEV)/.ready
+	PATH="$(abspath $(DEV))/bin:$$PATH" $(DEV)/bin/python -m scripts.run_notebooks $(NOTEBOOK_ARGS)
+
+# At a small size; the first run downloads 400 MB of weights.
+examples: $(DEV)/.ready
+	$(DEV)/bin/python -m examples.resnet --batch 2 --size 64 --repeats 1 --float64
+	$(DEV)/bin/python -m examples.gpt2 README.md --batch 1 --length 32 --repeats 1 --steps 1
+	$(DEV)/bin/python -m examples.haiku_cnn
+
+figures: $(DEV)/.ready
+	for name in reference accuracy quantization memory gpu speed; do \
+		$(DEV)/bin/python -m benchmarks.$$name --write || exit 1; \
+	done
+
+env: $(DEV)/.ready
 
 clean:
 	rm -rf .venv

@@ -1,4 +1,5 @@
 import doctest
+import json
 import re
 
 import jax
@@ -29,10 +30,19 @@ def test_docstring_examples(function):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages_run_and_their_links_lead_somewhere(page):
     text, names = page.read_text("utf-8"), dict(NAMES)
+    if re.search(r"from jaxops import (nnx|linen)", text):
+        pytest.importorskip("flax")
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)
     links = re.findall(r"\]\(([\w/.]+)(?:#[\w-]+)?\)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_performance_page_shows_the_stored_run():
+    present = pytest.importorskip("benchmarks.speed.present")
+    run = json.loads((DOCS / "performance.json").read_text("utf-8"))
+    for name, table in present.tables(run).items():
+        assert filled("performance.md", name, table) == (DOCS / "performance.md").read_text("utf-8")
 
 
 def test_the_op_table_is_current():
