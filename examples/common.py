@@ -43,10 +43,10 @@ def compare(
     steps: dict[str, Any] = {}
     results: dict[str, Any] = {}
     for name, model in (("stock", stock), ("jaxops", lean)):
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        graph, params, *rest = nnx.split(model, nnx.Param, ...)
 
         def objective(params: Any, rest: Any, batch: Any, graph: Any = graph) -> Array:
-            return loss(nnx.merge(graph, params, rest, copy=True), *batch)
+            return loss(nnx.merge(graph, params, *rest, copy=True), *batch)
 
         arguments = params, rest, batch
         step: Any = jax.jit(jax.value_and_grad(objective)).lower(*arguments).compile()
