@@ -43,6 +43,7 @@ notebooks: $(DEV)/.ready
 	PATH="$(abspath $(DEV))/bin:$$PATH" $(DEV)/bin/python -m scripts.run_notebooks $(NOTEBOOK_ARGS)
 
 # At a small size; the first run downloads 400 MB of weights.
+examples: export JAX_SKIP_CUDA_CONSTRAINTS_CHECK = 1
 examples: $(DEV)/.ready
 	$(DEV)/bin/python -m examples.resnet --batch 2 --size 64 --repeats 1 --float64
 	$(DEV)/bin/python -m examples.gpt2 README.md --batch 1 --length 32 --repeats 1 --steps 1

@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 from hashlib import sha1
@@ -58,15 +59,15 @@ def quick_compile():
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every cell of the generated matrices")
-    parser.addoption("--half", action="store_true", help="run about half of each test's cases")
+    parser.addoption("--sparse", action="store_true", help="run a quarter of each large matrix")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
-    if config.getoption("--half"):
-        first = {item.function: item for item in reversed(items)}
-        # By a hash, as every other case would always miss the same parameter.
+    if config.getoption("--sparse"):
+        cases = collections.Counter(item.function for item in items)
+        # By a hash, as every fourth case would always miss the same parameter.
         items[:] = [
-            i for i in items if i is first[i.function] or sha1(i.name.encode()).digest()[0] % 2
+            i for i in items if cases[i.function] <= 8 or sha1(i.name.encode()).digest()[0] % 4 == 0
         ]
