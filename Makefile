@@ -33,8 +33,8 @@ lint: $(DEV)/.ready
 
 # jax-triton needs its own JAX, and Triton's interpreter a process of its own.
 test-triton:
-	NEEDS_TRITON=1 $(MAKE) test $(TRITON) PYTEST_ARGS="tests/triton/test_compile.py $(PYTEST_ARGS)"
-	TRITON_INTERPRET=1 $(MAKE) test $(TRITON) PYTEST_ARGS=tests/triton/test_values.py
+	NEEDS_TRITON=1 $(MAKE) test $(TRITON) PYTEST_ARGS="tests/_triton/test_compile.py $(PYTEST_ARGS)"
+	TRITON_INTERPRET=1 $(MAKE) test $(TRITON) PYTEST_ARGS=tests/_triton/test_values.py
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python -m benchmarks.speed $(BENCH_ARGS)

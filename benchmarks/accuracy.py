@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxops
 from benchmarks.tables import markdown, publish
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
 
 Curve = Callable[[np.ndarray], np.ndarray]
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)

@@ -25,11 +25,12 @@ from rich.progress import track
 import jaxops
 from benchmarks.tables import markdown, publish
 from benchmarks.traffic import MachineCode, Traffic, machine_code, traffic
-from jaxops import _compat, triton
-from jaxops._compiler import devices, has_gpu_compiler, lower_for
-from jaxops.pallas import available_kernel
-from jaxops.vjp import policy
-from jaxops.vjp.record import OPS
+from jaxops import _triton as triton
+from jaxops._base import compat
+from jaxops._dispatch import choice as policy
+from jaxops._dispatch.devices import available_kernel
+from jaxops._report.compiler import devices, has_gpu_compiler, lower_for
+from jaxops.vjp.core.record import OPS
 
 CONTENDERS = ("stock", "xla", "pallas", "default")
 WIDTHS = (128, 777, 1000, 4096, 8192, 32768, 50257, 131072)
@@ -115,7 +116,7 @@ def cases() -> Iterator[Case]:
 
 def compiled(function: Callable[..., Any], *types: Any) -> tuple[Traffic, MachineCode | None]:
     """Compile for the present GPU, or else for an H100."""
-    _compat.mosaic()  # its import sets a variable that restoring the environment would drop
+    compat.mosaic()  # its import sets a variable that restoring the environment would drop
     with tempfile.TemporaryDirectory() as dump:
         flags = {"TO": dump, "PTXAS": "1", "SASS": "1"}
         with mock.patch.dict(os.environ, {f"MOSAIC_GPU_DUMP_{k}": v for k, v in flags.items()}):

@@ -14,7 +14,7 @@ import jaxops
 from benchmarks import blocks, workloads
 from benchmarks.tables import markdown, publish
 from benchmarks.workloads import Style, Workload
-from jaxops._compiler import lower_for, peak_bytes
+from jaxops._report.compiler import lower_for, peak_bytes
 
 TARGETS = {"cpu": jnp.float32, "h100": jnp.bfloat16}
 POLICIES = {

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import jaxops
 from benchmarks.tables import markdown, publish
-from jaxops._compiler import saved_bytes
+from jaxops._dispatch.choice import WIDTHS
+from jaxops._report.compiler import saved_bytes
 from jaxops.testing._catalogue import subject_for
-from jaxops.vjp.policy import WIDTHS
-from jaxops.vjp.record import OPS, Op
+from jaxops.vjp.core.record import OPS, Op
 
 
 def _signature(op: Op) -> str:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxops
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
 
 STOCK = SimpleNamespace(**{name: op.stock for name, op in OPS.items()})
 

@@ -3,21 +3,49 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxops._options import options
-from jaxops.vjp.arithmetic import add, divide, multiply, negative, subtract
-from jaxops.vjp.conv import conv
-from jaxops.vjp.cross_entropy import cross_entropy
-from jaxops.vjp.custom import elementwise
-from jaxops.vjp.from_input import cos, gelu, hard_silu, log, mish, power, silu, sin, square
-from jaxops.vjp.from_output import celu, elu, exp, log_sigmoid, selu, sigmoid, softplus, sqrt, tanh
-from jaxops.vjp.fused import activation_linear, gated, gated_linear
-from jaxops.vjp.linear_cross_entropy import linear_cross_entropy
-from jaxops.vjp.masking import dropout, masked_fill, nans_to, value_mask
-from jaxops.vjp.norms import batch_norm, group_norm, layer_norm, rms_norm
-from jaxops.vjp.piecewise import abs, clip, hard_sigmoid, hard_tanh, leaky_relu, relu, relu6
-from jaxops.vjp.pool import max_pool
-from jaxops.vjp.quantize import lsq_quantize
+from jaxops._base.options import options
+from jaxops.vjp.dense.fused import activation_linear, gated, gated_linear
+from jaxops.vjp.elementwise.activations import (
+    cos,
+    gelu,
+    hard_silu,
+    log,
+    mish,
+    power,
+    silu,
+    sin,
+    square,
+)
+from jaxops.vjp.elementwise.arithmetic import add, divide, multiply, negative, subtract
+from jaxops.vjp.elementwise.custom import elementwise
+from jaxops.vjp.elementwise.masking import dropout, masked_fill, nans_to, value_mask
+from jaxops.vjp.elementwise.math import (
+    celu,
+    elu,
+    exp,
+    log_sigmoid,
+    selu,
+    sigmoid,
+    softplus,
+    sqrt,
+    tanh,
+)
+from jaxops.vjp.elementwise.piecewise import (
+    abs,
+    clip,
+    hard_sigmoid,
+    hard_tanh,
+    leaky_relu,
+    relu,
+    relu6,
+)
+from jaxops.vjp.elementwise.quantize import lsq_quantize
+from jaxops.vjp.loss.cross_entropy import cross_entropy
+from jaxops.vjp.loss.linear_cross_entropy import linear_cross_entropy
+from jaxops.vjp.norm.norms import batch_norm, group_norm, layer_norm, rms_norm
 from jaxops.vjp.softmax import log_softmax, softmax
+from jaxops.vjp.spatial.conv import conv
+from jaxops.vjp.spatial.pool import max_pool
 
 if TYPE_CHECKING:
     from jaxops import haiku as haiku

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxops import triton
-from jaxops.pallas import available_kernel
+from jaxops import _triton as triton
+from jaxops._dispatch.devices import available_kernel
 from jaxops.testing._catalogue import RAGGED, subject_for
 from jaxops.testing._numerics import compare, finite_differences
-from jaxops.vjp.record import OPS, Op
+from jaxops.vjp.core.record import OPS, Op
 
 
 def _failures(op: Op, residual: str, implementation: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jaxops.vjp.normal import TAIL_STRETCH
+from jaxops._formula.stable_math import TAIL_STRETCH
 
 DEGREE = 8
 FARTHEST = 14.5  # the density underflows float32 before this

@@ -7,7 +7,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from jaxops._compiler import allow_missing_gpu
+from jaxops._report.compiler import allow_missing_gpu
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

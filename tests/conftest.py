@@ -7,8 +7,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jaxops._compiler import allow_missing_gpu, has_gpu_compiler
-from jaxops.pallas import available_kernel
+from jaxops._dispatch.devices import available_kernel
+from jaxops._report.compiler import allow_missing_gpu, has_gpu_compiler
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 gc.set_threshold(100_000)  # tracing makes many objects, and collecting less saves a tenth

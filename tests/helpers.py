@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
 
 INF, NAN = np.inf, np.nan
 

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import blocks, workloads
 from benchmarks.workloads import Style, Workload
 from jaxops.testing._catalogue import draw_array
-from jaxops.vjp.record import OPS, Draw
+from jaxops.vjp.core.record import OPS, Draw
 
 MATRIX, POOLED, IMAGES = (2048, 2048), (32, 56, 56, 64), (32, 32, 32, 64)
 

@@ -15,8 +15,8 @@ from benchmarks.speed import pytorch
 from benchmarks.speed.cases import Case
 from benchmarks.speed.timing import Run, in_turns
 from benchmarks.workloads import Style
-from jaxops._compiler import peak_bytes
-from jaxops._types import is_float
+from jaxops._base.dtypes import is_float
+from jaxops._report.compiler import peak_bytes
 
 PASSES = ("forward", "both")
 

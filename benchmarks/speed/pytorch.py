@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.vjp.windows import slides
+from jaxops._base.windows import slides
 
 
 def installed() -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops import _compiler
-from jaxops._options import check_choice
+from jaxops._base.checks import as_int, reject
+from jaxops._base.options import check_choice
+from jaxops._report import compiler
 from jaxops._report.flops import count_flops
 from jaxops._report.results import Comparison, Report
 from jaxops._report.saved import saved_arrays
-from jaxops.vjp.checks import as_int, reject
 
 _ESTIMATE = "An estimate for one such card, compiled without it and so without its autotuning."
 _UNCOUNTED = "The FLOPs count the body of a while loop, or of a scan under shard_map, only once."
@@ -98,9 +98,9 @@ def report(
     """
     if not callable(fn):
         reject("report", "fn", "a function", type(fn).__name__, TypeError)
-    check_choice("report", "target", target, (*_compiler.TARGETS, None))
+    check_choice("report", "target", target, (*compiler.TARGETS, None))
     function, wanted, others = _flattened(fn, args, argnums)
-    with _compiler.tracing_for(target, wanted, others) as arguments:
+    with compiler.tracing_for(target, wanted, others) as arguments:
         arrays, parameters = saved_arrays(function, *arguments)
         traced = jax.jit(jax.value_and_grad(function)).trace(*arguments)
         compiled = traced.lower().compile()
@@ -108,8 +108,8 @@ def report(
     return Report(
         _name(fn),
         target or jax.default_backend(),
-        _compiler.peak_bytes(compiled),
-        _compiler.total_bytes(compiled),
+        compiler.peak_bytes(compiled),
+        compiler.total_bytes(compiled),
         flops,
         arrays,
         parameters,

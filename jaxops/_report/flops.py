@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from jaxops._compiler import lower_for
+from jaxops._report.compiler import lower_for
 
 
 def _counted(compiled: Any) -> float | None:

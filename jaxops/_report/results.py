@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxops._extras import import_extra
+from jaxops._base.extras import import_extra
 from jaxops._report.saved import SavedArrays
 
 _SHOWN = 15  # rows in a table or a plot; the report's attributes have them all

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
-from jaxops import _compat
+from jaxops._base import compat
 from jaxops._report.sites import LEANER, Site, site_of, sites
 
 
@@ -38,7 +38,7 @@ def _readers(jaxpr: Any, known: Mapping[Any, Site]) -> list[list[Site]]:
 
 
 def _operand_readers(equation: Any, known: Mapping[Any, Site]) -> Iterator[tuple[Any, list[Site]]]:
-    bodies, site = list(jaxprs_in_params(equation.params)), known.get(_compat.traceback(equation))
+    bodies, site = list(jaxprs_in_params(equation.params)), known.get(compat.traceback(equation))
     if site or not bodies:
         site = site or site_of(equation)
         yield from ((variable, [site]) for variable in equation.invars)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from jaxops import _compat
+from jaxops._base import compat
 
 _LIBRARIES = {"jax", "jaxlib", "flax", "haiku", "optax", "equinox"}
 _OWN = str(PurePath(__file__).parent.parent)
@@ -58,7 +58,7 @@ def _is_library(file: str) -> bool:
 def _library_function(equation: Any) -> str | None:
     """The name of the library function that an equation calls as a whole, if it does."""
     for inner in jaxprs_in_params(equation.params):
-        name, file = _compat.origin(inner)
+        name, file = compat.origin(inner)
         if equation.primitive.name not in ("jit", "custom_jvp_call", "custom_vjp_call"):
             return None
         if _is_own(file) and equation.primitive.name == "jit" and "_report" not in file:
@@ -71,7 +71,7 @@ def _library_function(equation: Any) -> str | None:
 
 def site_of(equation: Any, function: str | None = None) -> Site:
     op, source = function or equation.primitive.name, ""
-    for file, name, line in _compat.frames(equation):  # the innermost first
+    for file, name, line in compat.frames(equation):  # the innermost first
         if not _is_library(file):
             # IPython names a cell's file after its hash.
             cell = PurePath(file).parent.name.startswith("ipykernel_") or "<ipython-" in file
@@ -89,13 +89,13 @@ def sites(jaxpr: Any) -> Iterator[tuple[Any, Site]]:
     """Each op's traceback, which the equations of its backward pass inherit, with its site."""
     for equation in sorted(jaxpr.eqns, key=lambda e: e.primitive.name not in _INCIDENTAL):
         function, inner = _library_function(equation), list(jaxprs_in_params(equation.params))
-        if _compat.is_checkpoint(equation):
+        if compat.is_checkpoint(equation):
             function = "checkpoint"
         if function is None and inner and _has_user_code(equation):
             for body in inner:
                 yield from sites(body)
         else:
-            yield _compat.traceback(equation), site_of(equation, function)
+            yield compat.traceback(equation), site_of(equation, function)
 
 
 def _has_user_code(equation: Any) -> bool:

@@ -3,7 +3,7 @@
 The layers here replace their namesakes, and every other name is Haiku's own.
 """
 
-from jaxops._extras import import_extra
+from jaxops._base.extras import import_extra
 from jaxops.layers.shell import forwarding
 
 __getattr__ = forwarding(__name__, import_extra("haiku", "haiku", __name__))

@@ -6,11 +6,11 @@ import haiku as hk
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._base.checks import reject
 from jaxops.haiku._base import Chooses, weights_and_bias
 from jaxops.layers.conv import masked
 from jaxops.layers.shell import choices, real_floats, spelled_out
-from jaxops.vjp.checks import reject
-from jaxops.vjp.conv import conv
+from jaxops.vjp.spatial.conv import conv
 
 
 def conv_parameters(layer: Any, x: Array) -> tuple[Array, Array | None]:

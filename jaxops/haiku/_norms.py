@@ -6,12 +6,12 @@ import haiku as hk
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._types import Shape
+from jaxops._base.checks import broadcasts_to
+from jaxops._base.shapes import Shape
 from jaxops.haiku._base import Chooses
 from jaxops.layers.norms import along, distinct_axes, normalize
 from jaxops.layers.shell import real_floats, spelled_out
-from jaxops.vjp.checks import broadcasts_to
-from jaxops.vjp.norms import batch_layout, group_layout, row_layout
+from jaxops.vjp.norm.norms import batch_layout, group_layout, row_layout
 
 
 def _serves(layer: Any, x: Array, **passed: Any) -> bool:

@@ -7,13 +7,14 @@ import haiku as hk
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._types import Shape, with_rank
+from jaxops._base.checks import as_axes, check_known, is_number
+from jaxops._base.shapes import Shape, with_rank
 from jaxops.haiku._base import Chooses
 from jaxops.layers.shell import choices, real_floats, spelled_out
 from jaxops.layers.stateless import serves_dropout
-from jaxops.vjp import masking, pool
-from jaxops.vjp.checks import as_axes, check_known, is_number
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
+from jaxops.vjp.elementwise import masking
+from jaxops.vjp.spatial import pool
 
 
 def dropout(

@@ -1,8 +1,8 @@
 """The ops whose namesakes Flax exports beside its layers."""
 
-from jaxops.vjp.from_input import gelu, hard_silu, silu
-from jaxops.vjp.from_output import celu, elu, log_sigmoid, selu, sigmoid, softplus, tanh
-from jaxops.vjp.piecewise import hard_sigmoid, hard_tanh, leaky_relu, relu, relu6
+from jaxops.vjp.elementwise.activations import gelu, hard_silu, silu
+from jaxops.vjp.elementwise.math import celu, elu, log_sigmoid, selu, sigmoid, softplus, tanh
+from jaxops.vjp.elementwise.piecewise import hard_sigmoid, hard_tanh, leaky_relu, relu, relu6
 from jaxops.vjp.softmax import log_softmax, softmax
 
 swish, hard_swish = silu, hard_silu

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops.vjp.checks import reject
+from jaxops._base.checks import reject
 
 Path = tuple[Any, ...]
 

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._base.checks import reject
+from jaxops._base.windows import Slide, slides
 from jaxops.layers.shell import choices, real_floats
-from jaxops.vjp.checks import reject
-from jaxops.vjp.conv import conv
-from jaxops.vjp.windows import Slide, slides
+from jaxops.vjp.spatial.conv import conv
 
 _PAD_MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._options import check_choice, wants_autodiff
-from jaxops._types import widen
+from jaxops._base.checks import as_axes, as_int, reject
+from jaxops._base.dtypes import widen
+from jaxops._base.options import check_choice, wants_autodiff
 from jaxops.layers.norms import along
 from jaxops.layers.shell import choices
-from jaxops.vjp.checks import as_axes, as_int, reject
-from jaxops.vjp.quantize import codes, lsq_quantize, with_slope_of
+from jaxops.vjp.elementwise.quantize import codes, lsq_quantize, with_slope_of
 
 SMALLEST_STEP = 2.0**-40  # its square, which autodiff divides by, is still a normal float32
 _MAGNITUDE_OF_ZEROS = 2.0**-10  # about one optimiser step, so that zeros can leave their code

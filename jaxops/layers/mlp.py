@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from jaxops.layers.shell import choices
-from jaxops.vjp.fused import activation_linear, gated_linear
+from jaxops.vjp.dense.fused import activation_linear, gated_linear
 
 
 def project_down(block: Any, hidden: list[Array], kernel: Array, bias: Array | None) -> Array:

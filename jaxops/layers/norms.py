@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._types import Shape, with_rank
+from jaxops._base.checks import as_axes
+from jaxops._base.shapes import Shape, with_rank
 from jaxops.layers.shell import choices, real_floats
-from jaxops.vjp.checks import as_axes
-from jaxops.vjp.normalize import Layout
-from jaxops.vjp.norms import apply_norm, batch_layout, group_layout, row_layout
+from jaxops.vjp.norm.norms import apply_norm, batch_layout, group_layout, row_layout
+from jaxops.vjp.norm.rules import Layout
 
 
 def distinct_axes(op: str, axes: Any, x: Array) -> tuple[int, ...]:

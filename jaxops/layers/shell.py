@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
 
 Layer = TypeVar("Layer", bound=type)
 

@@ -6,8 +6,8 @@ from typing import Any
 from jax import Array
 
 from jaxops.layers.shell import real_floats
-from jaxops.vjp import pool
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
+from jaxops.vjp.spatial import pool
 
 
 def serves_dropout(x: Array, broadcast_dims: Sequence[int]) -> bool:

@@ -3,7 +3,7 @@
 The layers and activations here replace their namesakes, and every other name is Flax's own.
 """
 
-from jaxops._extras import import_extra
+from jaxops._base.extras import import_extra
 from jaxops.layers.shell import forwarding
 
 __getattr__ = forwarding(__name__, import_extra("flax.linen", "flax", __name__))

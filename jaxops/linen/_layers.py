@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxops.layers import conv, norms, stateless
 from jaxops.layers.shell import choices
-from jaxops.vjp.masking import dropout
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
+from jaxops.vjp.elementwise.masking import dropout
 
 max_pool = stateless.flax_max_pool(linen.max_pool, __name__)
 

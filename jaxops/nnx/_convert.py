@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxops._base.checks import reject
 from jaxops.layers.calibration import averaged
 from jaxops.layers.lsq import INPUTS, LSQ, WEIGHTS, Integers
 from jaxops.layers.shell import choices
 from jaxops.nnx._layers import Conv, value_of
 from jaxops.nnx._quantized import Quantized, QuantizedConv, QuantizedLinear, Quantizer
-from jaxops.vjp.checks import reject
 
 Model = TypeVar("Model", bound=nnx.Module)
 PerLayer = LSQ | Callable[[str], LSQ | None] | None

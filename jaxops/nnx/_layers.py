@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops.layers import conv, norms, stateless
 from jaxops.layers.shell import choices, choose, spelled_out
-from jaxops.vjp.masking import dropout
+from jaxops.vjp.elementwise.masking import dropout
 
 max_pool = stateless.flax_max_pool(nnx.max_pool, __name__)
 

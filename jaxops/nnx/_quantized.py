@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxops._base.checks import as_int
 from jaxops.layers import conv
 from jaxops.layers.lsq import (
     INPUTS,
@@ -24,7 +25,6 @@ from jaxops.layers.lsq import (
 )
 from jaxops.layers.shell import choices, choose, spelled_out
 from jaxops.nnx._layers import Chooses, Conv, value_of
-from jaxops.vjp.checks import as_int
 
 
 class Quantizer(nnx.Module):

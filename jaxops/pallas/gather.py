@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._fusion import Fusion, evaluate
+from jaxops._formula.fusion import Fusion, evaluate
 from jaxops.pallas.kernel import call_kernel
 from jaxops.pallas.tiles import Tile
 from jaxops.pallas.tiling import Tiling, check_indexable, plan_rows

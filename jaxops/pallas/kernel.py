@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _compat
-from jaxops._fusion import Fusion
-from jaxops._types import is_float
+from jaxops._base import compat
+from jaxops._base.dtypes import is_float
+from jaxops._formula.fusion import Fusion
 from jaxops.pallas.buffers import Extent, allocate, extent, finish, stored
 from jaxops.pallas.passes import SUM, Pending, Reduction, TileBackend, reductions
 from jaxops.pallas.tiles import Tile
@@ -28,7 +28,7 @@ def call_kernel(
     interpret: bool,
     scratch: Any = (),
 ) -> Callable[..., Any]:
-    plgpu = _compat.mosaic()
+    plgpu = compat.mosaic()
     return plgpu.kernel(
         body,
         out_type=outputs,
@@ -36,7 +36,7 @@ def call_kernel(
         grid=(blocks,),
         grid_names=(grid_name,),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=_compat.interpreter() if interpret else None,
+        interpret=compat.interpreter() if interpret else None,
     )
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._fusion import Fusion, Values, XlaBackend, evaluate, negligible
+from jaxops._formula.fusion import Fusion, Values, XlaBackend, evaluate, negligible
 from jaxops.pallas.tiles import Tile
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _compat
+from jaxops._base import compat
 from jaxops.pallas.tiling import THREADS, WARP, Tiling
 
 
@@ -34,32 +34,32 @@ class Tile:
     def layout(self) -> Any:
         lanes, vector = self.tiling.threads_per_row, self.tiling.vector
         if self.is_vector:
-            return _compat.mosaic().Layout.WG_STRIDED(self.shape, vec_size=vector)
+            return compat.mosaic().Layout.WG_STRIDED(self.shape, vec_size=vector)
         block, warp = ((threads // lanes, lanes * vector) for threads in (THREADS, WARP))
-        return _compat.tiled_layout((block, warp, (vector,)))
+        return compat.tiled_layout((block, warp, (vector,)))
 
     def index(self) -> Array:
         axis = len(self.shape) - 1
         if self.interpret:
             return lax.broadcasted_iota(jnp.int32, self.shape, axis)
-        return _compat.mosaic().broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
+        return compat.mosaic().broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
 
     def spread(self, value: Array, axis: int = 0) -> Array:
         """Fill the tile with a scalar, or with a vector that lies along ``axis``."""
         if value.shape == self.shape:
             return value
         tile = lax.broadcast_in_dim(value, self.shape, (axis,) * value.ndim)
-        return tile if self.interpret else _compat.mosaic().layout_cast(tile, self.layout)
+        return tile if self.interpret else compat.mosaic().layout_cast(tile, self.layout)
 
     def load(self, ref: Any, index: tuple[Any, ...], axis: int | None = None) -> Array:
         """Load a whole tile or a scalar, or a vector that lies along ``axis``."""
         if self.interpret or not ref.at[index].shape:
             return ref[index]
         layout = self.layout if axis is None or self.is_vector else self.layout.reduce(1 - axis)
-        return _compat.load(ref.at[index], layout)
+        return compat.load(ref.at[index], layout)
 
     def store(self, ref: Any, index: tuple[Any, ...], value: Array) -> None:
         if self.interpret or not value.shape:
             ref[index] = value.astype(ref.dtype)
         else:
-            _compat.store(ref.at[index], value.astype(ref.dtype))
+            compat.store(ref.at[index], value.astype(ref.dtype))

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from jaxops._fusion import Fusion, Values
-from jaxops._types import is_float
-from jaxops.pallas.devices import shared_memory_bytes
+from jaxops._base.dtypes import is_float
+from jaxops._dispatch.devices import shared_memory_bytes
+from jaxops._formula.fusion import Fusion, Values
 
 THREADS = 128  # one warpgroup per block
 WARP = 32

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxops._options import check_choice
-from jaxops._types import is_float
+from jaxops._base.checks import reject
+from jaxops._base.dtypes import is_float
+from jaxops._base.options import check_choice
 from jaxops.testing._subject import NotApplicable, Subject
 from jaxops.testing._suite import CHECKS
-from jaxops.vjp.checks import reject
 
 __all__ = ["check_op"]
 

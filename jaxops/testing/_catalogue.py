@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.testing._subject import Subject
-from jaxops.vjp.record import OPS, Draw, Op
+from jaxops.vjp.core.record import OPS, Draw, Op
 
 SMALL = {"batch": 4, "features": 32}
 # Enough for several blocks of every kernel, with rows and columns left over.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.test_util import check_grads
 
+from jaxops._dispatch.choice import interpret_forward
 from jaxops.testing._subject import (
     Arguments,
     Function,
@@ -16,7 +17,6 @@ from jaxops.testing._subject import (
     assert_close,
     finite,
 )
-from jaxops.vjp.policy import interpret_forward
 
 _SEED = 7411  # unlike the seed of a sample, or the cotangent would repeat that sample
 

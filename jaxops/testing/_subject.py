@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._types import is_float, widen
+from jaxops._base.dtypes import is_float, widen
 
 Function = Callable[..., Any]
 Arguments = Sequence[Any]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._types import is_float
+from jaxops._base.dtypes import is_float
 from jaxops.testing._subject import Function, NotApplicable, Subject, assert_close, score
 
 

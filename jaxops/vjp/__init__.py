@@ -1,1 +1,1 @@
-"""The ops, one file per family. ``core`` builds each custom VJP from its record."""
+"""The ops, in a folder per family. ``core`` makes a custom VJP of each op's record."""

@@ -8,20 +8,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._compat import EXTREMA_KEEP_NAN
-from jaxops._fusion import Backend, Values
-from jaxops._options import wants_autodiff
-from jaxops._types import cast, float_dtype
-from jaxops.vjp.checks import (
+from jaxops._base.checks import (
     as_array,
     as_axes,
     check_broadcasts_to,
     reject,
 )
-from jaxops.vjp.core import apply
-from jaxops.vjp.maths import below_infinity, select
-from jaxops.vjp.pointwise import blocked
-from jaxops.vjp.record import (
+from jaxops._base.compat import EXTREMA_KEEP_NAN
+from jaxops._base.dtypes import cast, float_dtype
+from jaxops._base.options import wants_autodiff
+from jaxops._formula.fusion import Backend, Values
+from jaxops._formula.stable_math import below_infinity, select
+from jaxops.vjp.core.call import apply
+from jaxops.vjp.core.record import (
     Call,
     Draw,
     Formula,
@@ -34,6 +33,7 @@ from jaxops.vjp.record import (
     reads,
     register,
 )
+from jaxops.vjp.elementwise.rules import blocked
 
 
 def nonzero(total: Array) -> Array:

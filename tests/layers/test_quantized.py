@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 import jaxops
 from jaxops.layers.lsq import LSQ
 from jaxops.testing._subject import assert_close
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
 from tests.helpers import assert_near
 from tests.layers.frameworks import (
     BUILD,

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxops import _compat
-from jaxops._compiler import lower_for
+from jaxops._base import compat
+from jaxops._report.compiler import lower_for
 from jaxops.testing._catalogue import RAGGED, subject_for, variants
 from jaxops.testing._numerics import compare
 from jaxops.testing._subject import as_dtype
@@ -31,7 +31,7 @@ each_kernel = pytest.mark.parametrize(
 def test_interprets_without_races(variant, dtype):
     subject = subject_for(*variant, "interpret", RAGGED)
     compare(subject, dtype)
-    assert not _compat.interpreter_found_races()
+    assert not compat.interpreter_found_races()
 
 
 @each_kernel

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
-from jaxops import _compat
-from jaxops._compiler import lower_for
+from jaxops._base import compat
+from jaxops._dispatch.choice import interpret_forward
+from jaxops._report.compiler import lower_for
 from jaxops.pallas import tiling
 from jaxops.testing._subject import assert_close
-from jaxops.vjp.policy import interpret_forward
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
 from tests.helpers import assert_near, pull_back
 
 IMPLEMENTATIONS = ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
@@ -34,7 +34,7 @@ def assert_agrees_with_stock(name, implementation, *args, **options):
     with interpret_forward(True):
         got = pull_back(ours, *args, cotangent=g)
     assert_close(got, pull_back(stock, *args, cotangent=g), name)
-    assert implementation == "pallas" or not _compat.interpreter_found_races()
+    assert implementation == "pallas" or not compat.interpreter_found_races()
 
 
 @given(st.integers(1, 300), st.integers(1, 300_000), st.sampled_from([2, 4]), st.integers(1, 5))

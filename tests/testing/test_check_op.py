@@ -8,8 +8,8 @@ import pytest
 from jaxops.__main__ import main
 from jaxops.testing import check_op
 from jaxops.testing._suite import CHECKS
-from jaxops.vjp import from_input
-from jaxops.vjp.record import OPS
+from jaxops.vjp.core.record import OPS
+from jaxops.vjp.elementwise import activations as from_input
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 X = np.linspace(-2, 2, 24, dtype=np.float32).reshape(8, 3)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._types import sum_to_shape
+from jaxops._base.shapes import sum_to_shape
 from jaxops.testing._catalogue import subject_for
 from jaxops.testing._subject import assert_close
-from jaxops.vjp.record import OPS, Draw
+from jaxops.vjp.core.record import OPS, Draw
 from tests.helpers import pull_back
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

@@ -1,0 +1,110 @@
+"""Errors that name the op, the argument, the value received and what is accepted."""
+
+import operator
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._base.compat import CONCRETE_ARRAY
+from jaxops._base.shapes import Shape
+
+
+def reject(
+    op: str, argument: str, accepted: str, got: object, error: type[Exception] = ValueError
+) -> NoReturn:
+    raise error(f"jaxops.{op}: {argument} must be {accepted}; got {got}")
+
+
+def is_number(value: object) -> bool:
+    """Whether ``value`` is a weakly typed Python number; NumPy's scalars are not."""
+    return type(value) is float or type(value) is int
+
+
+_OPERAND_TYPES = (Array, np.ndarray, np.generic, float, int, complex)
+
+
+# Told apart at a glance, as isinstance on JAX's abstract classes would slow an eager call.
+PLAIN_TYPES = frozenset({CONCRETE_ARRAY, float, int})
+
+
+def check_operand(op: str, argument: str, value: object) -> None:
+    if type(value) not in PLAIN_TYPES and not isinstance(value, _OPERAND_TYPES):
+        got = f"{type(value).__name__} {reprlib.repr(value)}"
+        reject(op, argument, "an array or a number", got, TypeError)
+
+
+def check_real(op: str, argument: str, array: Array) -> None:
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        reject(op, argument, "real", f"dtype {array.dtype}", TypeError)
+
+
+def as_array(op: str, argument: str, value: Any) -> Array:
+    """An array from an array, a number or, as masks and labels are often written, a list."""
+    if type(value) is CONCRETE_ARRAY:
+        return value
+    if not isinstance(value, list | tuple):
+        check_operand(op, argument, value)
+    return jnp.asarray(value)
+
+
+def check_known(
+    op: str, argument: str, value: Any, accepted: str, holds: Callable[[Any], Any]
+) -> None:
+    """Check an operand's value, unless it is traced and so has none yet."""
+    if is_number(value) and holds(value) is True:
+        return
+    check_operand(op, argument, value)
+    if not isinstance(value, jax.core.Tracer):
+        known = np.asarray(value)
+        if not np.iscomplexobj(known) and not np.all(holds(known)):
+            reject(op, argument, accepted, value)
+
+
+def check_broadcast(op: str, operands: Mapping[str, Any]) -> None:
+    shape: Shape = ()
+    for name, value in operands.items():
+        try:
+            shape = jnp.broadcast_shapes(shape, jnp.shape(value))
+        except (ValueError, TypeError):
+            accepted = f"broadcastable against shape {shape}"
+        else:
+            continue
+        reject(op, name, accepted, f"shape {jnp.shape(value)}")
+
+
+def broadcasts_to(shape: Shape, full: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size in (1, other) for size, other in pairs)
+
+
+def check_broadcasts_to(op: str, argument: str, value: Any, shape: Shape) -> None:
+    if not broadcasts_to(jnp.shape(value), shape):
+        reject(op, argument, f"broadcastable to shape {shape}", f"shape {jnp.shape(value)}")
+
+
+def as_int(op: str, argument: str, value: Any, minimum: int | None = None) -> int:
+    accepted = "a static integer" + ("" if minimum is None else f" of at least {minimum}")
+    if not isinstance(value, int | np.integer) or isinstance(value, bool):
+        reject(op, argument, accepted, repr(value), TypeError)
+    if minimum is not None and value < minimum:
+        reject(op, argument, accepted, value)
+    return operator.index(value)
+
+
+def as_axes(op: str, axis: Any, x: Any) -> tuple[int, ...]:
+    """Distinct negative axes of ``x``, in the order given. None means every axis."""
+    check_operand(op, "x", x)
+    rank = getattr(x, "ndim", 0)
+    if type(axis) is int and -rank <= axis < 0:
+        return (axis,)
+    if axis is None:
+        return tuple(range(-rank, 0))
+    axes = [as_int(op, "axis", a) for a in (axis if isinstance(axis, list | tuple) else [axis])]
+    if any(not -rank <= a < rank for a in axes) or len({a % rank for a in axes}) < len(axes):
+        reject(op, "axis", f"distinct axes of x, which has shape {np.shape(x)}", axis)
+    return tuple(a % rank - rank for a in axes)

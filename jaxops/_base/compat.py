@@ -1,0 +1,107 @@
+"""What differs between JAX versions, and every use of a private JAX name."""
+
+import importlib
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+# The last two are public in jax.extend, whose import takes 80 ms as it brings in part of Pallas.
+from jax._src.array import ArrayImpl
+from jax._src.core import Primitive as Primitive
+from jax._src.interpreters.pxla import get_default_device as get_default_device
+
+from jaxops._base.extras import import_extra
+
+JAX_VERSION = jax.__version_info__[:2]
+# Before that, a minimum or maximum in or beside a large reduction skips NaN on a CPU.
+EXTREMA_KEEP_NAN = JAX_VERSION >= (0, 12)
+CONCRETE_ARRAY: Any = ArrayImpl
+
+
+def bound_axes(sizes: Mapping[Any, int]) -> AbstractContextManager[Any]:
+    """Bind mapped axes again: ``grad(vmap(f))`` runs a backward rule without ``vmap``'s name."""
+    from jax._src.core import extend_axis_env_nd
+
+    return extend_axis_env_nd(sizes.items())
+
+
+def lowering_devices(context: Any) -> tuple[Any, ...]:
+    """The devices that a program is being lowered for, where JAX passes them on."""
+    axes = context.module_context.axis_context
+    return tuple(getattr(axes, "device_assignment", None) or ())
+
+
+def mosaic() -> Any:
+    """Pallas's Mosaic GPU module, which is slow to import and so is imported on first use."""
+    return import_extra("jax.experimental.pallas.mosaic_gpu", "pallas", "a Pallas kernel")
+
+
+def interpreter() -> Any:
+    """Parameters that run a Mosaic GPU kernel on the CPU, with race detection."""
+    if hasattr(mosaic(), "InterpretGPUParams"):
+        return mosaic().InterpretGPUParams(detect_races=True)
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+    return InterpretGPUParams(detect_races=True)
+
+
+def interpreter_found_races() -> bool:
+    """Before JAX 0.12 the interpreter prints a race instead of raising."""
+    from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
+
+    return JAX_VERSION < (0, 12) and get_races().races_found
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    index = [()] if JAX_VERSION < (0, 11) else []
+    return mosaic().load(ref, *index, layout=layout, optimized=False)
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    # From JAX 0.12, plain assignment refuses a store that is not aligned to 32-byte sectors.
+    if hasattr(mosaic(), "store"):
+        mosaic().store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def tiled_layout(tiles: tuple[tuple[int, ...], ...]) -> Any:
+    """The layout whose three levels of ``tiles`` are spread over warps, lanes and a vector."""
+    from jax.experimental.mosaic.gpu import fragmented_array
+
+    layout = fragmented_array.TiledLayout(
+        fragmented_array.Tiling(tiles), (-5, -4), (-3, -2), -1, _check_canonical=False
+    ).canonicalize()
+    return mosaic().Layout.TILED(
+        layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim
+    )
+
+
+def traceback(equation: Any) -> Any:
+    return equation.source_info.traceback
+
+
+def frames(equation: Any) -> list[tuple[str, str, int]]:
+    """The file, function and line of each call that led to an equation, the innermost first."""
+    stack = traceback(equation)
+    return [(f.file_name, f.function_name, f.line_num) for f in (stack.frames if stack else ())]
+
+
+def origin(jaxpr: Any) -> tuple[str, str]:
+    """The name and the file of the function that was traced to ``jaxpr``."""
+    return jaxpr.debug_info.func_name, jaxpr.debug_info.func_filename or ""
+
+
+def is_checkpoint(equation: Any) -> bool:
+    return equation.primitive.name in ("checkpoint", "remat2", "remat3")
+
+
+def register_gpu_compiler(plugin: str) -> None:
+    """Load the CUDA plugin, which JAX gave up on if it started on a machine without a driver."""
+    from jax._src import xla_bridge
+
+    jax.devices()
+    if "cuda" not in xla_bridge._topology_factories:
+        importlib.import_module(f"jax_plugins.xla_{plugin}").initialize()

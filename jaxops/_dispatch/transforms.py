@@ -1,0 +1,173 @@
+"""Makes a kernel behave under differentiation, ``vmap`` and sharding.
+
+A bare kernel has no derivative, and XLA would gather its operands onto every device.
+"""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+
+from jaxops._base.dtypes import cast
+from jaxops._base.shapes import Shape, with_rank
+from jaxops._base.sharding import (
+    axis_names,
+    explicit_spec,
+    free_entry,
+    is_explicitly_sharded,
+    vary_over,
+    varying_axes,
+)
+from jaxops._dispatch.views import Runner, as_matrices, with_packing_as_axis
+from jaxops._formula.fusion import Fusion, Values, evaluate
+
+Arrays = dict[str, Array]
+Spec = tuple[Any, ...]
+
+
+def composable(fusion: Fusion, arrays: Values, *, runner: Runner) -> Arrays:
+    """``evaluate(fusion, arrays)``, in a kernel."""
+
+    @jax.custom_jvp
+    def call(arrays: Values) -> Arrays:
+        unpacked, operands = with_packing_as_axis(fusion, arrays)
+        shape = unpacked.shape(operands)
+        # From here on every array has the full rank, and sums stay wide until the very end.
+        operands = {name: a.reshape(with_rank(a.shape, len(shape))) for name, a in operands.items()}
+        outputs = {
+            name: jax.ShapeDtypeStruct(
+                with_rank(output.shape, len(shape)),
+                output.dtype if output.shape == shape or fusion.windows else fusion.dtype(arrays),
+            )
+            for name, output in unpacked.outputs.items()
+        }
+        results = _batchable(replace(unpacked, outputs=outputs), operands, runner)
+        return {n: cast(results[n].reshape(o.shape), o.dtype) for n, o in fusion.outputs.items()}
+
+    call.defjvp(functools.partial(jax.jvp, functools.partial(evaluate, fusion)))
+    return call(arrays)
+
+
+def _batchable(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
+    @jax.custom_batching.custom_vmap
+    def call(arrays: Arrays) -> Arrays:
+        return _sharded(fusion, arrays, runner)
+
+    @call.def_vmap
+    def batch(size: int, batched: list[dict[str, bool]], arrays: Arrays) -> tuple[Arrays, Any]:
+        arrays = {name: a if batched[0][name] else a[None] for name, a in arrays.items()}
+        outputs = {name: o.update(shape=(size, *o.shape)) for name, o in fusion.outputs.items()}
+        larger = replace(fusion, outputs=outputs)
+        results = _batchable(larger, arrays, runner) if size else evaluate(larger, arrays)
+        return results, dict.fromkeys(outputs, True)
+
+    return call(arrays)
+
+
+def _sharded(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
+    spec = _common_spec(fusion, [explicit_spec(array) for array in arrays.values()])
+    if any(map(is_explicitly_sharded, arrays.values())):
+        meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
+        return _explicit(fusion, arrays, next(m for m in meshes if not m.empty), spec, runner)
+    if runner.interpret or jax.sharding.get_abstract_mesh().manual_axes:
+        return _local(fusion, arrays, runner)
+    return _automatic(fusion, arrays, runner)
+
+
+def _local(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
+    varying = varying_axes(arrays.values())
+    return {n: vary_over(r, varying) for n, r in as_matrices(fusion, arrays, runner).items()}
+
+
+def _explicit(fusion: Fusion, arrays: Arrays, mesh: Any, spec: Spec, runner: Runner) -> Arrays:
+    in_specs, out_specs = _specs(arrays, spec), _specs(fusion.outputs, spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        mapped = jax.shard_map(
+            functools.partial(_on_shard, fusion, fusion.shape(arrays), spec, runner),
+            in_specs=(in_specs,),
+            out_specs=out_specs,
+        )
+        return mapped(jax.reshard(arrays, in_specs))
+
+
+def _automatic(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
+    shape = fusion.shape(arrays)
+
+    @custom_partitioning
+    def call(*operands: Array) -> tuple[Array, ...]:
+        results = as_matrices(fusion, dict(zip(arrays, operands, strict=True)), runner)
+        return tuple(results[name] for name in fusion.outputs)
+
+    def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
+        specs = [tuple(operand.sharding.spec) for operand in operands]
+        spec = _common_spec(fusion, [s + (None,) * (len(shape) - len(s)) for s in specs])
+
+        def on_shard(*operands: Array) -> tuple[Array, ...]:
+            results = _on_shard(
+                fusion, shape, spec, runner, dict(zip(arrays, operands, strict=True))
+            )
+            return tuple(results[name] for name in fusion.outputs)
+
+        def shardings(parts: Values) -> tuple[jax.NamedSharding, ...]:
+            return tuple(jax.NamedSharding(mesh, s) for s in _specs(parts, spec).values())
+
+        return mesh, on_shard, shardings(fusion.outputs), shardings(arrays)
+
+    def factors(parts: Values, prefix: str) -> tuple[Any, ...]:
+        return tuple(
+            tuple(
+                f"axis{axis}" if size > 1 else f"{prefix}{i}_{axis}"
+                for axis, size in enumerate(part.shape)
+            )
+            for i, part in enumerate(parts.values())
+        )
+
+    rule = SdyShardingRule(factors(arrays, "operand"), factors(fusion.outputs, "result"))
+    call.def_partition(partition, sharding_rule=rule)
+    return dict(zip(fusion.outputs, call(*arrays.values()), strict=True))
+
+
+def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, runner: Runner, arrays: Arrays) -> Arrays:
+    """One device's part of the work, with the sums over broadcast axes completed across devices."""
+    shards = [math.prod(map(lax.axis_size, axis_names([entry]))) for entry in spec]
+    outputs = {
+        name: output.update(
+            shape=tuple(-(-n // s) for n, s in zip(output.shape, shards, strict=True))
+        )
+        for name, output in fusion.outputs.items()
+    }
+    # A row that is split between devices needs collectives, which only XLA can run.
+    across = axis_names(spec[axis] for axis in fusion.axes)
+    part = replace(fusion, outputs=outputs, axis_names=across)
+    results = evaluate(part, arrays) if across else _local(part, arrays, runner)
+    for name, output in fusion.outputs.items():
+        if name not in fusion.row_values and (
+            summed := axis_names(
+                s for s, a, b in zip(spec, output.shape, shape, strict=True) if a != b
+            )
+        ):
+            results[name] = lax.psum(results[name], summed)
+    return results
+
+
+def _common_spec(fusion: Fusion, specs: list[Spec]) -> Spec:
+    """Per axis, the first sharding that an operand has and no earlier axis took."""
+    common: list[Any] = []
+    for entries in zip(*specs, strict=True):
+        common.append(next((entry for entry in entries if free_entry(entry, common)), None))
+    for axis in fusion.axes if fusion.windows else ():
+        common[axis] = None  # a window may reach across any split
+    return tuple(common)
+
+
+def _specs(parts: Values, spec: Spec) -> dict[str, jax.P]:
+    return {
+        name: jax.P(
+            *(entry if size > 1 else None for entry, size in zip(spec, part.shape, strict=True))
+        )
+        for name, part in parts.items()
+    }

@@ -1,0 +1,1 @@
+"""Formulas that XLA and the GPU kernels can both run."""

@@ -1,0 +1,138 @@
+"""A formula that XLA and the GPU kernels can both run, and its XLA evaluation."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._base.dtypes import cast, compute_dtype, is_float
+from jaxops._base.packing import Packed
+from jaxops._base.shapes import Shape, sum_to_shape
+from jaxops._formula.cpu_reductions import fused_sum, is_tuned, largest, padded_sum
+
+Values = Mapping[str, Any]
+
+
+def negligible(dtype: Any) -> float:
+    """Small enough to vanish beside 1, with a square that does not underflow."""
+    return math.sqrt(jnp.finfo(dtype).tiny)
+
+
+class Backend(Protocol):
+    """What a formula cannot write in plain elementwise ``jax.numpy``.
+
+    A row is the set of elements that differ only along the fusion's ``axes``. A kernel makes one
+    pass over the row per call of ``sum`` or ``max``, so independent sums go in one call.
+    """
+
+    @property
+    def count(self) -> Any:
+        """The number of elements in a row."""
+
+    @property
+    def index(self) -> Array:
+        """Each element's position along the last axis."""
+
+    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
+        """The first ``simple`` terms have no select, and no part that anything else reads."""
+
+    def nonzero_sum(self, term: Array) -> Array:
+        """The sum of a term that is not negative, plus a ``negligible`` amount."""
+
+    def max(self, term: Array, at_least: float = -math.inf) -> Array: ...
+
+    def pick(self, term: Array, index: Array) -> Array | None:
+        """Each row's element at ``index``, or None where a masked sum is the better way to it."""
+
+    def power(self, base: Array, exponent: Array) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    """Elementwise arithmetic and row reductions over arrays that broadcast together.
+
+    The formula receives its floats in float32 or wider, and its codes unpacked. Each result is
+    summed down to the shape of its output, then rounded once to that output's dtype.
+    """
+
+    formula: Callable[[Backend, Values], Mapping[str, Array]]
+    outputs: Mapping[str, jax.ShapeDtypeStruct]
+    axes: tuple[int, ...] = ()  # negative, so that a new batch axis does not move them
+    constants: Mapping[str, float] = field(default_factory=dict)
+    axis_names: tuple[Any, ...] = ()  # mapped axes across which each row continues
+    row_values: tuple[str, ...] = ()  # outputs that are constant along a row, and not summed
+    # If set, the formula is not elementwise: it gathers from these sliding windows along ``axes``.
+    windows: tuple[Any, ...] = ()
+
+    def shape(self, arrays: Values) -> Shape:
+        parts = (*arrays.values(), *self.outputs.values())
+        return jnp.broadcast_shapes(*(part.shape for part in parts))
+
+    def dtype(self, arrays: Values) -> np.dtype:
+        parts = (*arrays.values(), *self.outputs.values())
+        return compute_dtype(*(part.dtype for part in parts if is_float(part)))
+
+
+@dataclass(frozen=True)
+class XlaBackend:
+    """Whole arrays. With ``axis_names``, a row continues across those mapped axes."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    axis_names: tuple[Any, ...] = ()
+    operands: tuple[Any, ...] = ()  # already in memory, so best summed as they are
+
+    @property
+    def count(self) -> Any:
+        local = math.prod(self.shape[axis] for axis in self.axes)
+        return local * math.prod(lax.axis_size(name) for name in self.axis_names)
+
+    @property
+    def index(self) -> Array:
+        local = lax.iota(jnp.int32, self.shape[-1])
+        return local + lax.axis_index(self.axis_names) * local.size if self.axis_names else local
+
+    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
+        sums = tuple(self.sum_over(term, self.axes, i < simple) for i, term in enumerate(terms))
+        return lax.psum(sums, self.axis_names) if self.axis_names else sums
+
+    def sum_over(self, term: Array, axes: tuple[int, ...], simple: bool = False) -> Array:
+        stored = any(term is operand for operand in self.operands)
+        return fused_sum(term, axes, simple or stored)
+
+    def nonzero_sum(self, term: Array) -> Array:
+        local = padded_sum(term, self.axes, negligible(term.dtype))
+        return lax.psum(local, self.axis_names) if self.axis_names else local
+
+    def max(self, term: Array, at_least: float = -math.inf) -> Array:
+        # Formulas use a maximum only as a shift that cancels, so it carries no gradient.
+        local = largest(lax.stop_gradient(term), self.axes, at_least)
+        return lax.pmax(local, self.axis_names) if self.axis_names else local
+
+    def pick(self, term: Array, index: Array) -> Array | None:
+        if self.axis_names or not is_tuned(term, self.axes):
+            return None
+        return jnp.take_along_axis(term, index, -1, mode="clip")
+
+    def power(self, base: Array, exponent: Array) -> Array:
+        return jnp.power(base, exponent)
+
+
+def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
+    """Run ``fusion`` as ordinary JAX operations."""
+    dtype = fusion.dtype(arrays)
+    values = {name: cast(value, dtype) for name, value in fusion.constants.items()}
+    for name, array in arrays.items():
+        unpacked = array.unpack() if isinstance(array, Packed) else array
+        values[name] = cast(unpacked, dtype) if is_float(unpacked) else unpacked
+    backend = XlaBackend(fusion.shape(arrays), fusion.axes, fusion.axis_names, (*values.values(),))
+    results = fusion.formula(backend, values)
+    return {
+        name: cast(sum_to_shape(results[name], output.shape, backend.sum_over), output.dtype)
+        for name, output in fusion.outputs.items()
+    }

@@ -1,0 +1,1 @@
+"""Activations fused with the gating or the matrix product that follows them."""

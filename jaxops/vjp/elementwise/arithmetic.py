@@ -1,0 +1,116 @@
+"""Arithmetic that saves only what the wanted gradients read, and sums them in float32."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops.vjp.core.call import apply
+from jaxops.vjp.core.record import Draw, Formula, Math, Op
+from jaxops.vjp.elementwise.rules import Pointwise, Rule
+
+
+def _binary(
+    name: str,
+    function: Callable[[Array, Array], Array],
+    dx: Formula,
+    dy: Formula,
+    math: Math,
+    keeps_integers: bool = True,
+) -> Op:
+    def value(x: Array, y: Array) -> Array:
+        return function(x, y)
+
+    rules = {"input": Rule({"x": dx, "y": dy})}
+    samples = [{"x": Draw(), "y": 1.5}, {"x": Draw(), "y": Draw(("features",), low=0.5)}]
+    op = Pointwise(name, value, rules, operands=("x", "y"), keeps_integers=keeps_integers)
+    return op.declare(math=math, stock=value, samples=samples)
+
+
+_NEGATIVE = Pointwise(
+    "negative", value=lambda x: -x, rules={"input": Rule({"x": lambda g: -g})}, keeps_integers=True
+).declare(math=Math("out = -x", "dx = -g"), stock=lambda x: jnp.negative(x))
+
+
+def negative(
+    x: ArrayLike, *, residual: str | None = None, implementation: str | None = None
+) -> Array:
+    """``-x``. Saves nothing.
+
+    >>> print(f"{jax.grad(jaxops.negative)(3.0):.4f}")
+    -1.0000
+    """
+    return apply(_NEGATIVE, {"x": x}, residual, implementation)
+
+
+_ADD = _binary("add", jnp.add, lambda g: g, lambda g: g, Math("out = x + y", "dx = g; dy = g"))
+
+
+def add(
+    x: ArrayLike, y: ArrayLike, *, residual: str | None = None, implementation: str | None = None
+) -> Array:
+    """``x + y`` with broadcasting. Saves nothing.
+
+    >>> x, bias = jnp.zeros((1000, 2), jnp.bfloat16), jnp.zeros(2, jnp.bfloat16)
+    >>> print(jax.grad(lambda bias: jaxops.add(x, bias).sum())(bias))
+    [1000 1000]
+    """
+    return apply(_ADD, {"x": x, "y": y}, residual, implementation)
+
+
+_SUBTRACT = _binary(
+    "subtract", jnp.subtract, lambda g: g, lambda g: -g, Math("out = x - y", "dx = g; dy = -g")
+)
+
+
+def subtract(
+    x: ArrayLike, y: ArrayLike, *, residual: str | None = None, implementation: str | None = None
+) -> Array:
+    """``x - y`` with broadcasting. Saves nothing.
+
+    >>> print(jaxops.subtract(5.0, 3.0))
+    2.0
+    """
+    return apply(_SUBTRACT, {"x": x, "y": y}, residual, implementation)
+
+
+_MULTIPLY = _binary(
+    "multiply",
+    jnp.multiply,
+    lambda g, y: g * y,
+    lambda g, x: g * x,
+    Math("out = x * y", "dx = g * y; dy = g * x"),
+)
+
+
+def multiply(
+    x: ArrayLike, y: ArrayLike, *, residual: str | None = None, implementation: str | None = None
+) -> Array:
+    """``x * y`` with broadcasting. Saves each factor only if the other is differentiated.
+
+    >>> print(f"{jax.grad(jaxops.multiply)(2.0, 3.0):.4f}")
+    3.0000
+    """
+    return apply(_MULTIPLY, {"x": x, "y": y}, residual, implementation)
+
+
+_DIVIDE = _binary(
+    "divide",
+    jnp.divide,
+    lambda g, y: g / y,
+    lambda g, x, y: -g * (x / y / y),
+    math=Math("out = x / y", "dx = g / y; dy = -g * x / y**2"),
+    keeps_integers=False,
+)
+
+
+def divide(
+    x: ArrayLike, y: ArrayLike, *, residual: str | None = None, implementation: str | None = None
+) -> Array:
+    """``x / y`` with broadcasting. Saves ``y``, and ``x`` only if ``y`` is differentiated.
+
+    >>> print(f"{jax.grad(jaxops.divide)(2.0, 4.0):.4f}")
+    0.2500
+    """
+    return apply(_DIVIDE, {"x": x, "y": y}, residual, implementation)

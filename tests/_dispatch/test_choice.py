@@ -1,0 +1,116 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops._dispatch.devices import shared_memory_bytes
+from jaxops._report import compiler
+from jaxops._report.compiler import devices, lower_for
+
+X = jax.ShapeDtypeStruct((16, 256), jnp.float32)
+
+
+def gradient(**choices):
+    return jax.grad(lambda x: jaxops.tanh(x, **choices).sum())
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.vmap, jax.jacrev])
+def test_pallas_on_a_cpu_says_what_to_use_instead(transform):
+    message = "jaxops.tanh: implementation='pallas' needs an NVIDIA GPU; .* cpu.*'xla'.*'interpret'"
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match=message):
+        transform(functools.partial(jaxops.tanh, implementation="pallas"))(jnp.ones(256))
+
+
+def test_a_scope_uses_the_kernel_on_a_gpu_and_xla_on_a_cpu(gpu_compiler):
+    with jaxops.options(implementation="pallas"):
+        assert "mosaic_gpu" in lower_for("h100", gradient(), X).as_text()
+        assert "mosaic_gpu" not in lower_for("cpu", gradient(), X).as_text()
+
+
+def test_float64_is_refused_by_name_and_falls_back_in_a_scope(gpu_compiler):
+    with jax.enable_x64():
+        wide = X.update(dtype=jnp.float64)
+        with pytest.raises(ValueError, match="serves float32, bfloat16 and float16; got float64"):
+            lower_for("h100", gradient(implementation="pallas"), wide)
+        with jaxops.options(implementation="pallas"):
+            assert "mosaic_gpu" not in lower_for("h100", gradient(), wide).as_text()
+
+
+def test_symbolic_shapes_are_refused():
+    symbolic = X.update(shape=jax.export.symbolic_shape("batch, 256"))
+    with pytest.raises(ValueError, match=r"needs static shapes; got \(batch, 256\)"):
+        jax.export.export(jax.jit(gradient(implementation="interpret")))(symbolic)
+
+
+LARGE = jax.ShapeDtypeStruct((2048, 4096), jnp.bfloat16)
+
+
+def softmax_gradient(**options):
+    return jax.grad(lambda x: jnp.square(jaxops.softmax(x, **options)).sum())
+
+
+@pytest.mark.parametrize(
+    ("target", "function", "x", "expected"),
+    [
+        ("h100", softmax_gradient(), LARGE, True),
+        ("h100", softmax_gradient(), X, False),
+        ("h100", softmax_gradient(axis=0), LARGE, False),
+        ("h100", softmax_gradient(implementation="xla"), LARGE, False),
+        ("h100", gradient(), LARGE, False),
+        ("h100", jaxops.softmax, LARGE, False),
+        ("a100", softmax_gradient(), LARGE, False),
+        ("cpu", softmax_gradient(), LARGE, False),
+    ],
+    ids=["rows", "small", "transposed", "off", "elementwise", "undifferentiated", "a100", "cpu"],
+)
+def test_the_default_takes_a_kernel_only_where_it_pays(target, function, x, expected, gpu_compiler):
+    assert ("mosaic_gpu" in lower_for(target, function, x).as_text()) == expected
+
+
+def test_a_scope_turns_the_kernels_off(gpu_compiler):
+    with jaxops.options(implementation="xla"):
+        assert "mosaic_gpu" not in lower_for("h100", softmax_gradient(), LARGE).as_text()
+
+
+@pytest.mark.parametrize("told", ["default device", "mesh", "single device"])
+def test_an_a100_never_gets_a_kernel(told, gpu_compiler):
+    """Compiling Hopper code for it would abort the process."""
+    (device,) = devices("a100")
+
+    def compile_(function):
+        if told == "default device":
+            return lower_for("a100", function, LARGE).compile()
+        sharding = jax.sharding.SingleDeviceSharding(device)
+        if told == "mesh":
+            sharding = jax.NamedSharding(jax.sharding.Mesh([device], "x"), jax.P())
+        return jax.jit(function).lower(LARGE.update(sharding=sharding)).compile()
+
+    with pytest.raises(ValueError, match=r"needs compute capability 9\.0 or more; got NVIDIA A100"):
+        compile_(softmax_gradient(implementation="pallas"))
+    if jax.default_backend() == "cpu":
+        with jaxops.options(implementation="pallas"):
+            assert "mosaic_gpu" not in compile_(softmax_gradient()).as_text()
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "reason"),
+    [((256, 256), (), "an axis to reduce over"), ((2**31, 2), -1, r"fewer than 2\*\*31 rows")],
+)
+def test_other_refusals_say_why_and_a_scope_falls_back(shape, axis, reason, gpu_compiler):
+    x = X.update(shape=shape)
+    with pytest.raises(ValueError, match=f"jaxops.softmax: implementation='pallas' needs {reason}"):
+        lower_for("h100", softmax_gradient(axis=axis, implementation="pallas"), x)
+    with jaxops.options(implementation="pallas"):
+        assert "mosaic_gpu" not in lower_for("h100", softmax_gradient(axis=axis), x).as_text()
+
+
+def test_a_desktop_blackwell_is_asked_for_less_shared_memory(gpu_compiler, monkeypatch):
+    card = compiler._GPUS["h100"].replace("major: 9", "major: 12").replace("H100 80GB HBM3", "RTX")
+    monkeypatch.setitem(compiler._GPUS, "sm120", card.replace("232448", "101376"))
+    # Only lowered: on JAX 0.10 Mosaic keeps the first architecture it compiles for in a process.
+    lowered = lower_for("sm120", softmax_gradient(), LARGE.update(shape=(256, 65536)))
+    assert "mosaic_gpu" in lowered.as_text()
+    with jax.default_device(devices("sm120")[0]):
+        assert shared_memory_bytes() < 101376
