@@ -14,7 +14,7 @@ DEV := .venv/dev-$(TAG)$(if $(findstring triton,$(EXTRAS)),-triton)
 TRITON := JAX=0.11.2 EXTRAS=test,triton
 PINS := $(if $(JAX),jax==$(JAX))
 
-.PHONY: demo test test-full test-triton lint bench notebooks examples figures env clean
+.PHONY: demo test test-full test-triton lint check-benchmarks bench notebooks examples figures env clean
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python examples/mnist.py
@@ -35,6 +35,10 @@ lint: $(DEV)/.ready
 test-triton:
 	NEEDS_TRITON=1 $(MAKE) test $(TRITON) PYTEST_ARGS="tests/_triton/test_compile.py $(PYTEST_ARGS)"
 	TRITON_INTERPRET=1 $(MAKE) test $(TRITON) PYTEST_ARGS=tests/_triton/test_values.py
+	TRITON_INTERPRET=1 $(MAKE) check-benchmarks $(TRITON)
+
+check-benchmarks: $(DEV)/.ready
+	$(DEV)/bin/python -m benchmarks.check
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python -m benchmarks.speed $(BENCH_ARGS)

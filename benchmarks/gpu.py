@@ -6,96 +6,25 @@ Without a GPU this compiles for an H100 and counts. With one it also measures ti
 import argparse
 import functools
 import importlib.util
-import math
-import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from rich.console import Console
 from rich.progress import track
 
-import jaxops
 from benchmarks.tables import markdown, publish
-from benchmarks.traffic import MachineCode, Traffic, machine_code, traffic
 from jaxops import _triton as triton
-from jaxops._base import compat
 from jaxops._dispatch import choice as policy
 from jaxops._dispatch.devices import available_kernel
-from jaxops._report.compiler import devices, has_gpu_compiler, lower_for
-from jaxops.vjp.core.record import OPS
+from jaxops._report.compiler import has_gpu_compiler
+from tests.support.gpu_cases import Case, backward_alone, both_passes
 
 CONTENDERS = ("stock", "xla", "pallas", "default")
 WIDTHS = (128, 777, 1000, 4096, 8192, 32768, 50257, 131072)
-
-
-@dataclass(frozen=True)
-class Case:
-    op: str
-    shape: tuple[int, ...]
-    arguments: dict[str, Any] = field(default_factory=dict)
-    dtype: Any = jnp.bfloat16
-    per_channel: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.op} {'×'.join(map(str, self.shape))}" + ", per channel" * self.per_channel
-
-    def types(self) -> list[jax.ShapeDtypeStruct]:
-        """The floating arguments, then the labels if there are any."""
-        others = {
-            "layer_norm": [self.shape[-1:]] * 2,
-            "rms_norm": [self.shape[-1:]],
-            "gated": [self.shape],
-            "lsq_quantize": [self.shape[-1:] if self.per_channel else ()],
-        }.get(self.op, [])
-        labels = [jax.ShapeDtypeStruct(self.shape[:-1], jnp.int32)] * (self.op == "cross_entropy")
-        return [jax.ShapeDtypeStruct(shape, self.dtype) for shape in (self.shape, *others)] + labels
-
-    def function(self, contender: str) -> Callable[..., Any]:
-        if contender == "stock":
-            stock = OPS[self.op].stock
-            named = (lambda gate, up: stock(gate=gate, up=up)) if self.op == "gated" else stock
-            return functools.partial(named, **self.arguments)
-        implementation = None if contender == "default" else contender
-        return functools.partial(
-            getattr(jaxops, self.op), **self.arguments, implementation=implementation
-        )
-
-    def forward(self, contender: str) -> Callable[..., Any]:
-        count = sum(jnp.issubdtype(t.dtype, jnp.floating) for t in self.types())
-        function = self.function(contender)
-        return lambda *args: jax.vjp(
-            lambda *floats: function(*floats, *args[count:]), *args[:count]
-        )
-
-    def step(self, contender: str) -> Callable[..., Any]:
-        def forward_and_backward(g: Any, *args: Any) -> Any:
-            out, pullback = self.forward(contender)(*args)
-            return out, pullback(g)
-
-        return forward_and_backward
-
-    def cotangent(self) -> jax.ShapeDtypeStruct:
-        return jax.eval_shape(self.function("xla"), *self.types())
-
-    def floors(self) -> tuple[int, int]:
-        """The least bytes for a backward pass from our residual, and for both passes apart."""
-        out, pullback = jax.eval_shape(self.forward("xla"), *self.types())
-        inputs, saved = _size(self.types()), _size(pullback)
-        made = _size([s for s in jax.tree.leaves(pullback) if s.dtype == jnp.uint8])
-        backward = saved + _size(out) + inputs
-        return backward, inputs + _size(out) + made + backward
-
-
-def _size(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def cases() -> Iterator[Case]:
@@ -112,34 +41,6 @@ def cases() -> Iterator[Case]:
         (32, 112, 112, 64),
         {"window_shape": (3, 3), "strides": (2, 2), "padding": "SAME"},
     )
-
-
-def compiled(function: Callable[..., Any], *types: Any) -> tuple[Traffic, MachineCode | None]:
-    """Compile for the present GPU, or else for an H100."""
-    compat.mosaic()  # its import sets a variable that restoring the environment would drop
-    with tempfile.TemporaryDirectory() as dump:
-        flags = {"TO": dump, "PTXAS": "1", "SASS": "1"}
-        with mock.patch.dict(os.environ, {f"MOSAIC_GPU_DUMP_{k}": v for k, v in flags.items()}):
-            if available_kernel() == "pallas":
-                program = jax.jit(function).lower(*types).compile()
-            else:
-                program = lower_for("h100", function, *types).compile()
-        return traffic(program.as_text() or ""), machine_code(Path(dump))
-
-
-def backward_alone(case: Case, contender: str) -> tuple[Traffic, MachineCode | None]:
-    with jax.default_device(_device()):
-        out, pullback = jax.eval_shape(case.forward(contender), *case.types())
-    return compiled(lambda pullback, g: pullback(g), pullback, out)
-
-
-def both_passes(case: Case, contender: str) -> tuple[Traffic, MachineCode | None]:
-    out = jax.eval_shape(case.function(contender), *case.types())
-    return compiled(case.step(contender), out, *case.types())
-
-
-def _device() -> Any:
-    return jax.devices()[0] if available_kernel() == "pallas" else devices("h100")[0]
 
 
 def counted_row(case: Case) -> list[str]:

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
-from benchmarks import blocks, workloads
 from benchmarks.tables import markdown, publish
-from benchmarks.workloads import Style, Workload
 from jaxops._report.compiler import lower_for, peak_bytes
+from tests.support import blocks, workloads
+from tests.support.workloads import Style, Workload
 
 TARGETS = {"cpu": jnp.float32, "h100": jnp.bfloat16}
 POLICIES = {

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from benchmarks.accuracy import CURVES, Curve, Exact
 from jaxops.vjp.elementwise.inverted import LEFT_REACH, Inverse
+from tests.support.closed_forms import CURVES, Curve, Exact
 
 RIGHT_DEGREE, LEFT_DEGREE = 12, 5
 # The closed form, and how far right its slope still differs from 1 by 2e-5.

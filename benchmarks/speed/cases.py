@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import blocks, workloads
-from benchmarks.workloads import Style, Workload
 from jaxops.testing._catalogue import draw_array
 from jaxops.vjp.core.record import OPS, Draw
+from tests.support import blocks, workloads
+from tests.support.workloads import Style, Workload
 
 MATRIX, POOLED, IMAGES = (2048, 2048), (32, 56, 56, 64), (32, 32, 32, 64)
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks import blocks
 from benchmarks.speed import pytorch
 from benchmarks.speed.cases import Case
 from benchmarks.speed.timing import Run, in_turns
-from benchmarks.workloads import Style
 from jaxops._base.dtypes import is_float
 from jaxops._report.compiler import peak_bytes
+from tests.support import blocks
+from tests.support.workloads import Style
 
 PASSES = ("forward", "both")
 

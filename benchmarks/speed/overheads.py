@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from flax import linen
 
 import jaxops
-from benchmarks import blocks, workloads
 from benchmarks.speed.timing import in_turns
-from benchmarks.workloads import STOCK, Style
+from tests.support import blocks, workloads
+from tests.support.workloads import STOCK, Style
 
 
 def _eager_calls() -> Iterator[tuple[str, Callable[[], Any], Callable[[], Any]]]:

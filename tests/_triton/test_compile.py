@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks.gpu import Case
 from jaxops import _triton as backend
 from jaxops._dispatch.choice import TRITON
 from jaxops._report.compiler import devices, lower_for
 from jaxops._triton import install
+from tests.support.gpu_cases import Case
 
 needs_triton = pytest.mark.skipif(
     backend.interpreting() or not (backend.is_usable() or os.environ.get("NEEDS_TRITON")),

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks import gpu
 from jaxops import _triton as triton
 from jaxops._dispatch.choice import TRITON
 from jaxops.testing._catalogue import subject_for, variants
@@ -83,9 +82,7 @@ def test_the_scope_reaches_the_kernel_and_leaves_other_ops_alone():
     ]
 
 
-def test_it_is_a_column_of_the_check_and_of_the_benchmark():
+def test_it_is_a_column_of_the_check():
     command = [sys.executable, "-m", "jaxops", "check", "rms_norm"]
     header, first = subprocess.check_output(command, text=True).split("\nop ")[1].splitlines()[:2]
     assert first.split()[1 + header.split().index("triton")] == "ok"
-    rows = (gpu.timed_row(gpu.Case(op, (8, 128)), ("triton",), 1) for op in ("softmax", "relu"))
-    assert [row[1] == "-" for row in rows] == [False, True]

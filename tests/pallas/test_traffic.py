@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import gpu
-from benchmarks.gpu import Case
+from tests.support.gpu_cases import Case, backward_alone, both_passes, compiled
+from tests.support.traffic import Traffic
 
 GUARDED = [
     Case("softmax", (4096, 32768)),
@@ -18,9 +18,9 @@ GUARDED = [
 
 @pytest.mark.parametrize("case", GUARDED, ids=str)
 def test_the_default_is_near_the_floor_and_no_worse_than_stock(case, gpu_compiler):
-    moved, code = gpu.both_passes(case, "default")
+    moved, code = both_passes(case, "default")
     assert 0.99 <= moved.bytes / case.floors()[1] <= 1.1
-    assert moved.bytes <= 1.01 * gpu.both_passes(case, "stock")[0].bytes
+    assert moved.bytes <= 1.01 * both_passes(case, "stock")[0].bytes
     assert code.spilled_bytes == 0
 
 
@@ -34,21 +34,14 @@ def test_the_default_is_near_the_floor_and_no_worse_than_stock(case, gpu_compile
     ids=str,
 )
 def test_elementwise_kernels_are_near_the_floor(case, gpu_compiler):
-    moved, code = gpu.backward_alone(case, "pallas")
+    moved, code = backward_alone(case, "pallas")
     assert 0.99 <= moved.bytes / case.floors()[0] <= 1.1
     assert code.spilled_bytes == 0
 
 
 def test_traffic_counts_operands_results_slices_and_rereads(gpu_compiler):
     x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
-    assert gpu.compiled(lambda a, b: a * b + a, x, x)[0] == gpu.Traffic(1, 3 * 2**22)
-    assert gpu.compiled(lambda a: jnp.sin(a[:256]), x)[0] == gpu.Traffic(1, 2 * 2**20)
+    assert compiled(lambda a, b: a * b + a, x, x)[0] == Traffic(1, 3 * 2**22)
+    assert compiled(lambda a: jnp.sin(a[:256]), x)[0] == Traffic(1, 2 * 2**20)
     too_wide = Case("softmax", (512, 262144), dtype=jnp.float32)
-    assert gpu.backward_alone(too_wide, "pallas")[0].bytes > 1.5 * too_wide.floors()[0]
-
-
-@pytest.mark.parametrize("op", ["layer_norm", "cross_entropy"])
-def test_the_timing_path_runs(op):
-    name, *cells = gpu.timed_row(Case(op, (8, 128)), ("stock", "xla"), calls=1)
-    assert name == f"{op} 8×128"
-    assert [cell.endswith("%)") for cell in cells[:2]] == [True, True]
+    assert backward_alone(too_wide, "pallas")[0].bytes > 1.5 * too_wide.floors()[0]

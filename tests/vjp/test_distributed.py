@@ -41,7 +41,7 @@ def worker(port, process, path):
 
 
 def test_both_processes_take_the_step_that_one_would(tmp_path):
-    from benchmarks.workloads import STOCK
+    from tests.support.workloads import STOCK
 
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from benchmarks import workloads
-from benchmarks.workloads import STOCK, Style
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS
+from tests.support import workloads
+from tests.support.workloads import STOCK, Style
 
 
 @pytest.fixture(params=["cpu", "h100"])
@@ -61,21 +61,21 @@ def test_no_broadcast_constant_is_moved_out_of_a_scan(op):
 
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scan"])
 def test_an_mlp_needs_no_more_than_with_its_matrix_products_checkpointed(scan):
-    blocks = pytest.importorskip("benchmarks.blocks", reason="needs Flax")
+    blocks = pytest.importorskip("tests.support.blocks", reason="needs Flax")
     workload = blocks.mlp((4, 256, 128), depth=8)
     rival = Style(blocks.FLAX, jax.checkpoint_policies.dots_saveable, scan)
     assert peak(workload, Style(blocks.LEAN, scan=scan), "cpu") <= peak(workload, rival, "cpu")
 
 
 def test_a_head_never_holds_all_logits(target):
-    blocks = pytest.importorskip("benchmarks.blocks", reason="needs Flax")
+    blocks = pytest.importorskip("tests.support.blocks", reason="needs Flax")
     tokens, classes = 4099, 8191
     assert peak(blocks.lm_head(tokens, 64, classes), Style(), target) < tokens * classes / 2
 
 
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scan"])
 def test_quantised_layers_need_a_fraction_of_the_memory(scan):
-    blocks = pytest.importorskip("benchmarks.blocks", reason="needs Flax")
+    blocks = pytest.importorskip("tests.support.blocks", reason="needs Flax")
     workload = blocks.lsq((32, 32, 32, 16))
     stock, ours = (
         peak(workload, Style(ops, scan=scan), "cpu") for ops in (blocks.FLAX, blocks.LEAN)

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks.accuracy import CURVES
 from jaxops._base.sharding import explicit_spec
 from jaxops.testing._catalogue import subject_for
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.core.record import OPS
 from tests.helpers import assert_near
+from tests.support.closed_forms import CURVES
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks.accuracy import CURVES
 from jaxops.testing._subject import assert_close
 from tests.helpers import assert_near, pull_back
+from tests.support.closed_forms import CURVES
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 GATE, UP, G = np.random.default_rng(0).uniform(-3, 3, (3, 4, 8)).astype(np.float32)

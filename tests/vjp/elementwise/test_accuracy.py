@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import CURVES, DTYPES, measure, sample
 from jaxops._formula import stable_math
 from jaxops.vjp.core.record import OPS
 from jaxops.vjp.elementwise import inverted
 from scripts import fit_inverses, fit_normal_tail
+from tests.support.closed_forms import CURVES, DTYPES, measure, sample
 
 # In float32 the rounding of the exponent is magnified by its size, up to 70 in GELU's tail.
 FLOAT32_ULPS = {"gelu": 256, "silu": 32, "mish": 32}

@@ -11,8 +11,8 @@ from flax import linen
 from jax import Array
 
 import jaxops
-from benchmarks.workloads import STOCK, Style, Workload, pooled_blocks
 from jaxops.linen import LSQ
+from tests.support.workloads import STOCK, Style, Workload, pooled_blocks
 
 
 def _flax_batch_norm(x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:

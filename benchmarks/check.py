@@ -1,0 +1,32 @@
+"""Check the generated tables, and try the GPU timing path: ``python -m benchmarks.check``."""
+
+import json
+import sys
+from collections.abc import Iterator
+
+from benchmarks import gpu, reference
+from benchmarks.speed import present
+from benchmarks.tables import DOCS, filled
+from jaxops import _triton
+from tests.support.gpu_cases import Case
+
+
+def _stale_tables() -> Iterator[str]:
+    run = json.loads((DOCS / "performance.json").read_text("utf-8"))
+    tables = [("performance.md", name, table) for name, table in present.tables(run).items()]
+    for page, name, table in [*tables, ("ops.md", "ops", reference.table())]:
+        if filled(page, name, table) != (DOCS / page).read_text("utf-8"):
+            yield f"The table {name!r} in docs/{page} is out of date."
+
+
+def _untimed_contenders() -> Iterator[str]:
+    contenders = ("stock", "xla", "triton") if _triton.is_usable() else ("stock", "xla")
+    for op in ("layer_norm", "cross_entropy"):
+        _, *cells = gpu.timed_row(Case(op, (8, 128)), contenders, calls=1)
+        for contender, cell in zip(contenders, cells, strict=False):
+            if not cell.endswith("%)"):
+                yield f"benchmarks.gpu gave no time for {op} on {contender}."
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join([*_stale_tables(), *_untimed_contenders()]) or None)
