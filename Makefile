@@ -14,6 +14,9 @@ DEV := .venv/dev-$(TAG)$(if $(findstring triton,$(EXTRAS)),-triton)
 TRITON := JAX=0.11.2 EXTRAS=test,triton
 PINS := $(if $(JAX),jax==$(JAX))
 
+# Without bytecode, every process would compile JAX from source.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-full test-triton lint check-benchmarks bench notebooks examples figures env clean
 
 demo: $(DEMO)/.ready

@@ -18,9 +18,9 @@ from rich.progress import track
 
 from benchmarks.tables import markdown, publish
 from jaxops import _triton as triton
-from jaxops._dispatch import choice as policy
 from jaxops._dispatch.devices import available_kernel
 from jaxops._report.compiler import has_gpu_compiler
+from jaxops.vjp.core.record import OPS
 from tests.support.gpu_cases import Case, backward_alone, both_passes
 
 CONTENDERS = ("stock", "xla", "pallas", "default")
@@ -112,7 +112,9 @@ def timed_row(case: Case, contenders: tuple[str, ...], calls: int = 20) -> list[
     bandwidth = 2 * args[0].nbytes / seconds(copy, jax.block_until_ready, calls)
     runs: list[Any] = []
     for contender in contenders:
-        if contender == "triton" and not (triton.is_usable() and case.op in policy.TRITON):
+        if contender == "triton" and not (
+            triton.is_usable() and "triton" in OPS[case.op].implementations
+        ):
             runs.append(None)
             continue
         out = jax.eval_shape(case.function(contender), *args)

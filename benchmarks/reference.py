@@ -6,14 +6,13 @@ from collections.abc import Iterator
 
 import jaxops
 from benchmarks.tables import markdown, publish
-from jaxops._dispatch.choice import WIDTHS
 from jaxops._report.compiler import saved_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS, Op
 
 
 def _signature(op: Op) -> str:
-    signature = inspect.signature(getattr(jaxops, op.name))
+    signature = inspect.signature(op.function)
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for name, parameter in signature.parameters.items()
@@ -33,8 +32,9 @@ def _bytes(op: Op, residual: str) -> str:
 
 def _rows() -> Iterator[list[str]]:
     for _, op in sorted(OPS.items()):
-        automatic = any(name == op.name for name, _ in WIDTHS)
-        kernel = "by default" if automatic else "on request" if op.has_kernel else "none"
+        kernels = op.gpu_kernels
+        automatic = kernels and (kernels.forward_widths or kernels.backward_widths)
+        kernel = "by default" if automatic else "on request" if kernels else "none"
         residuals = ", ".join(f"`{name}` ({_bytes(op, name)})" for name in op.residuals)
         formula, derivative = ("<br>".join(f"`{s}`" for s in part.split("; ")) for part in op.math)
         yield [f"`{_signature(op)}`", formula, derivative, residuals, kernel]

@@ -4,32 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxops._base.options import options
+from jaxops._base.public import install_old_paths
 from jaxops.vjp.dense.fused import activation_linear, gated, gated_linear
-from jaxops.vjp.elementwise.activations import (
-    cos,
-    gelu,
-    hard_silu,
-    log,
-    mish,
-    power,
-    silu,
-    sin,
-    square,
-)
+from jaxops.vjp.elementwise.activations import celu, elu, log_sigmoid, selu, sigmoid, softplus, tanh
 from jaxops.vjp.elementwise.arithmetic import add, divide, multiply, negative, subtract
 from jaxops.vjp.elementwise.custom import elementwise
+from jaxops.vjp.elementwise.gated_activations import gelu, hard_silu, mish, silu
 from jaxops.vjp.elementwise.masking import dropout, masked_fill, nans_to, value_mask
-from jaxops.vjp.elementwise.math import (
-    celu,
-    elu,
-    exp,
-    log_sigmoid,
-    selu,
-    sigmoid,
-    softplus,
-    sqrt,
-    tanh,
-)
+from jaxops.vjp.elementwise.math import cos, exp, log, power, sin, sqrt, square
 from jaxops.vjp.elementwise.piecewise import (
     abs,
     clip,
@@ -52,12 +34,29 @@ if TYPE_CHECKING:
     from jaxops import linen as linen
     from jaxops import nnx as nnx
     from jaxops._report.api import compare, report
+    from jaxops._report.results import Comparison as Comparison
+    from jaxops._report.results import Report as Report
+    from jaxops._report.saved import SavedArrays as SavedArrays
+    from jaxops.layers.lsq import LSQ as LSQ
+    from jaxops.layers.lsq import Integers as Integers
+
+install_old_paths(__name__)
+
+_IMPORTED_ON_FIRST_USE = {
+    "compare": "jaxops._report.api",
+    "report": "jaxops._report.api",
+    "Comparison": "jaxops._report.results",
+    "Report": "jaxops._report.results",
+    "SavedArrays": "jaxops._report.saved",
+    "Integers": "jaxops.layers.lsq",
+    "LSQ": "jaxops.layers.lsq",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use what is optional or slow to import."""
-    if name in ("compare", "report"):
-        return getattr(importlib.import_module("jaxops._report.api"), name)
+    if name in _IMPORTED_ON_FIRST_USE:
+        return getattr(importlib.import_module(_IMPORTED_ON_FIRST_USE[name]), name)
     if name in ("haiku", "linen", "nnx"):
         return importlib.import_module(f"jaxops.{name}")
     raise AttributeError(f"module 'jaxops' has no attribute {name!r}")

@@ -12,6 +12,7 @@ from jaxops import _triton as triton
 from jaxops._dispatch.devices import available_kernel
 from jaxops.testing._catalogue import RAGGED, subject_for
 from jaxops.testing._numerics import compare, finite_differences
+from jaxops.testing._transformations import forward_mode
 from jaxops.vjp.core.record import OPS, Op
 
 
@@ -22,15 +23,18 @@ def _failures(op: Op, residual: str, implementation: str) -> Iterator[str]:
             compare(subject, jnp.float32)
             if implementation != "autodiff":
                 compare(subject, jnp.bfloat16)
-            if implementation == "xla" and subject.is_true_derivative:
-                finite_differences(subject_for(op, sample, residual, implementation))
+            if implementation == "xla":
+                small = subject_for(op, sample, residual, implementation)
+                forward_mode(small)
+                if small.is_true_derivative:
+                    finite_differences(small)
         except Exception as error:
             yield f"{op.name}, {residual}, {implementation}: {type(error).__name__}: {error}"
 
 
 def check(names: Sequence[str]) -> int:
     kernel = available_kernel()
-    columns = ["xla", *([kernel] if kernel else []), *["triton"] * triton.is_usable(), "autodiff"]
+    columns = [c for c in ("xla", kernel, triton.is_usable() and "triton", "autodiff") if c]
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     if not triton.is_usable():
         print("Triton is not checked: it needs the extra jaxops[triton].")

@@ -1,4 +1,4 @@
-"""Fit the polynomials in ``jaxops/vjp/inverted.py``: ``python -m scripts.fit_inverses``."""
+"""Fit the polynomials of the inverted activations: ``python -m scripts.fit_inverses``."""
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -39,12 +39,16 @@ def _fit(exact: Exact, right_reach: float) -> Inverse:
     right = _solve(exact.value, y_min + (right_reach * (t + 1) / 2) ** 2, x_min.item(), 40)
     ratio = np.exp(-((LEFT_REACH * (t + 1) / 2) ** 2))
     left = _solve(exact.value, y_min * ratio, x_min.item(), -20)
+    x = x_min + 0.06 * t
+    curvature = (exact.slope(x + 1e-5) - exact.slope(x - 1e-5)) / 2e-5
+    near_minimum = Polynomial.fit(exact.slope(x), curvature, 2).convert()
     return Inverse(
         round(x_min.item(), 10),
         round(y_min, 10),
         right_reach,
         coefficients(exact.slope(right), RIGHT_DEGREE),
         coefficients(exact.slope(left) / ratio, LEFT_DEGREE, np.sqrt(ratio)),
+        tuple(round(float(c), 5) for c in near_minimum.coef),
     )
 
 

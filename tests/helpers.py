@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxops.testing._subject import as_dtype
 from jaxops.vjp.core.record import OPS
 
 INF, NAN = np.inf, np.nan
@@ -17,6 +18,23 @@ def pull_back(function, *args, cotangent=1.0):
         return out, *pullback(jnp.broadcast_to(cotangent.astype(out.dtype), out.shape))
 
     return run(args, np.asarray(cotangent, np.float64))
+
+
+def launches_kernel(function, *args):
+    """Whether the gradient's program holds a Pallas kernel, interpreted or not."""
+
+    def gradients(*args):
+        out, pullback = jax.vjp(function, *args)
+        return pullback(out)
+
+    return "jaxops_kernel" in str(jax.make_jaxpr(gradients)(*args))
+
+
+def subject_launches_kernel(subject, dtype=jnp.float32):
+    args = as_dtype(subject.args, dtype)
+    return launches_kernel(
+        subject.of_floats(subject.function, args), *(args[i] for i in subject.floats)
+    )
 
 
 def assert_near(got, expected, rtol=1e-5, atol=0.0):

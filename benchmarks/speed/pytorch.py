@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._base.windows import slides
+from jaxops._base.windows import window_geometry
 
 
 def installed() -> bool:
@@ -27,7 +27,7 @@ def ops(jax_masks: bool) -> SimpleNamespace:
 
     def windowed(run: Any, x: Any, window: Any, strides: Any, padding: str) -> Any:
         """PyTorch pads both sides alike, so pad for the larger side and drop what that adds."""
-        geometry = slides("conv", "x", tuple(x.shape), window, strides, padding, 1, True)
+        geometry = window_geometry("conv", "x", tuple(x.shape), window, strides, padding, 1, True)
         shifts = [-(-(s.after - s.before) // s.stride) for s in geometry]
         pads = [s.before + shift * s.stride for s, shift in zip(geometry, shifts, strict=True)]
         out = run(x.permute(0, 3, 1, 2), pads).permute(0, 2, 3, 1)
@@ -52,7 +52,9 @@ def ops(jax_masks: bool) -> SimpleNamespace:
         )
 
     def max_pool(inputs: Any, window_shape: Any, strides: Any, padding: str = "VALID") -> Any:
-        geometry = slides("pool", "x", tuple(inputs.shape), window_shape, strides, padding, 1, True)
+        geometry = window_geometry(
+            "pool", "x", tuple(inputs.shape), window_shape, strides, padding, 1, True
+        )
         pads, uneven = [s.before for s in geometry], any(s.after > s.before for s in geometry)
         out = nn.max_pool2d(
             inputs.permute(0, 3, 1, 2), window_shape, strides, pads, ceil_mode=uneven

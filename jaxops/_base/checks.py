@@ -2,13 +2,14 @@
 
 import operator
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxops._base.compat import CONCRETE_ARRAY
 from jaxops._base.shapes import Shape
@@ -25,17 +26,24 @@ def is_number(value: object) -> bool:
     return type(value) is float or type(value) is int
 
 
-_OPERAND_TYPES = (Array, np.ndarray, np.generic, float, int, complex)
-
-
-# Told apart at a glance, as isinstance on JAX's abstract classes would slow an eager call.
+# These are checked first, as isinstance on JAX's abstract classes would slow an eager call.
 PLAIN_TYPES = frozenset({CONCRETE_ARRAY, float, int})
 
 
-def check_operand(op: str, argument: str, value: object) -> None:
-    if type(value) not in PLAIN_TYPES and not isinstance(value, _OPERAND_TYPES):
-        got = f"{type(value).__name__} {reprlib.repr(value)}"
-        reject(op, argument, "an array or a number", got, TypeError)
+def unwrapped(value: Any) -> Any:
+    """What an object such as an ``nnx.Param`` stands for, or else the value itself."""
+    convert = getattr(value, "__jax_array__", None)
+    return value if convert is None else convert()
+
+
+def as_operand(op: str, argument: str, value: Any) -> Any:
+    """An array or a number, from anything that ``jax.numpy`` takes for one, such as a ``Param``."""
+    if type(value) in PLAIN_TYPES or isinstance(value, ArrayLike):
+        return value
+    if (inner := unwrapped(value)) is not value:
+        return as_operand(op, argument, inner)
+    got = f"{type(value).__name__} {reprlib.repr(value)}"
+    reject(op, argument, "an array or a number", got, TypeError)
 
 
 def check_real(op: str, argument: str, array: Array) -> None:
@@ -47,9 +55,8 @@ def as_array(op: str, argument: str, value: Any) -> Array:
     """An array from an array, a number or, as masks and labels are often written, a list."""
     if type(value) is CONCRETE_ARRAY:
         return value
-    if not isinstance(value, list | tuple):
-        check_operand(op, argument, value)
-    return jnp.asarray(value)
+    is_list = isinstance(value, list | tuple)
+    return jnp.asarray(value if is_list else as_operand(op, argument, value))
 
 
 def check_known(
@@ -58,14 +65,14 @@ def check_known(
     """Check an operand's value, unless it is traced and so has none yet."""
     if is_number(value) and holds(value) is True:
         return
-    check_operand(op, argument, value)
+    value = as_operand(op, argument, value)
     if not isinstance(value, jax.core.Tracer):
         known = np.asarray(value)
         if not np.iscomplexobj(known) and not np.all(holds(known)):
             reject(op, argument, accepted, value)
 
 
-def check_broadcast(op: str, operands: Mapping[str, Any]) -> None:
+def check_broadcast(op: str, **operands: Any) -> None:
     shape: Shape = ()
     for name, value in operands.items():
         try:
@@ -98,7 +105,7 @@ def as_int(op: str, argument: str, value: Any, minimum: int | None = None) -> in
 
 def as_axes(op: str, axis: Any, x: Any) -> tuple[int, ...]:
     """Distinct negative axes of ``x``, in the order given. None means every axis."""
-    check_operand(op, "x", x)
+    x = as_operand(op, "x", x)
     rank = getattr(x, "ndim", 0)
     if type(axis) is int and -rank <= axis < 0:
         return (axis,)

@@ -1,15 +1,14 @@
 """What differs between JAX versions, and every use of a private JAX name."""
 
 import importlib
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
-# The last two are public in jax.extend, whose import takes 80 ms as it brings in part of Pallas.
+# All but the first are public in jax.extend, whose import takes 80 ms.
 from jax._src.array import ArrayImpl
 from jax._src.core import Primitive as Primitive
+from jax._src.core import unmapped_aval as unmapped_aval
 from jax._src.interpreters.pxla import get_default_device as get_default_device
 
 from jaxops._base.extras import import_extra
@@ -18,13 +17,6 @@ JAX_VERSION = jax.__version_info__[:2]
 # Before that, a minimum or maximum in or beside a large reduction skips NaN on a CPU.
 EXTREMA_KEEP_NAN = JAX_VERSION >= (0, 12)
 CONCRETE_ARRAY: Any = ArrayImpl
-
-
-def bound_axes(sizes: Mapping[Any, int]) -> AbstractContextManager[Any]:
-    """Bind mapped axes again: ``grad(vmap(f))`` runs a backward rule without ``vmap``'s name."""
-    from jax._src.core import extend_axis_env_nd
-
-    return extend_axis_env_nd(sizes.items())
 
 
 def lowering_devices(context: Any) -> tuple[Any, ...]:
@@ -87,6 +79,11 @@ def frames(equation: Any) -> list[tuple[str, str, int]]:
     """The file, function and line of each call that led to an equation, the innermost first."""
     stack = traceback(equation)
     return [(f.file_name, f.function_name, f.line_num) for f in (stack.frames if stack else ())]
+
+
+def scopes(equation: Any) -> list[str]:
+    """The named scopes around an equation, the outermost first."""
+    return [scope.name for scope in equation.source_info.name_stack.stack]
 
 
 def origin(jaxpr: Any) -> tuple[str, str]:

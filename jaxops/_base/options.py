@@ -6,8 +6,26 @@ from typing import NamedTuple
 
 import jax
 
+from jaxops._base.public import public
+
 RESIDUALS = ("input", "output", "mask", "indices", "key", "inverted")
-IMPLEMENTATIONS = ("xla", "pallas", "interpret", "triton", "autodiff")
+
+
+class Implementation(NamedTuple):
+    """The three separate things that an ``implementation`` string stands for."""
+
+    autodiff: bool = False  # JAX differentiates the plain definition, so no rule of ours runs.
+    backend: str | None = None  # It is "xla", "pallas" or "triton", or None to have one chosen.
+    interpret: bool = False  # The backend's kernel runs in its interpreter.
+
+
+IMPLEMENTATIONS = {
+    "xla": Implementation(backend="xla"),
+    "pallas": Implementation(backend="pallas"),
+    "interpret": Implementation(backend="pallas", interpret=True),
+    "triton": Implementation(backend="triton"),
+    "autodiff": Implementation(autodiff=True),
+}
 
 
 class Preferences(NamedTuple):
@@ -23,9 +41,13 @@ def preferences() -> Preferences:
     return _scope.value
 
 
+def parse_implementation(name: str | None) -> Implementation:
+    return Implementation() if name is None else IMPLEMENTATIONS[name]
+
+
 def wants_autodiff(implementation: str | None) -> bool:
     """Whether an op's argument, or else the scope, asks for the plain definition."""
-    return (implementation or preferences().implementation) == "autodiff"
+    return parse_implementation(implementation or preferences().implementation).autodiff
 
 
 def check_choice(owner: str, argument: str, value: object, accepted: Sequence[object]) -> None:
@@ -34,6 +56,7 @@ def check_choice(owner: str, argument: str, value: object, accepted: Sequence[ob
         raise ValueError(f"jaxops.{owner}: {argument} must be one of {listed}; got {value!r}")
 
 
+@public
 @contextmanager
 def options(*, residual: str | None = None, implementation: str | None = None) -> Iterator[None]:
     """Prefer a residual or an implementation for every op called or traced in this scope.
@@ -41,9 +64,9 @@ def options(*, residual: str | None = None, implementation: str | None = None) -
     An op that lacks the preferred choice keeps its default, and an op's own argument wins over
     the scope. A choice left at ``None`` is inherited from the enclosing scope.
 
-    >>> with jaxops.options(implementation="autodiff"):
-    ...     print(jax.jvp(jaxops.relu, (2.0,), (1.0,))[1])
-    1.0
+    >>> with jaxops.options(residual="input"):
+    ...     print(f"{jax.grad(jaxops.sigmoid)(20.0):.2e}")
+    2.06e-09
     """
     check_choice("options", "residual", residual, (*RESIDUALS, None))
     check_choice("options", "implementation", implementation, (*IMPLEMENTATIONS, None))

@@ -1,13 +1,15 @@
 """What an array's type says about its sharding."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 from jax import Array
 
+Spec = tuple[Any, ...]
 
-def explicit_spec(array: Any) -> tuple[Any, ...]:
+
+def explicit_spec(array: Any) -> Spec:
     """Per axis, the Explicit mesh axes that an array or its type is sharded over, or None."""
     aval = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
     spec = tuple(aval.sharding.spec)
@@ -27,6 +29,44 @@ def axis_names(entries: Iterable[Any]) -> tuple[Any, ...]:
 def free_entry(entry: Any, others: Iterable[Any]) -> Any:
     """``entry`` of a partition spec, or None if ``others`` already use one of its mesh axes."""
     return entry if set(axis_names([entry])).isdisjoint(axis_names(others)) else None
+
+
+def common_spec(specs: Iterable[Spec]) -> Spec:
+    """Per axis, the first sharding that one of ``specs`` has, using each mesh axis only once."""
+    common: list[Any] = []
+    for spec in specs:
+        common = common or [None] * len(spec)
+        for axis, entry in enumerate(spec):
+            common[axis] = common[axis] or free_entry(entry, common)
+    return tuple(common)
+
+
+def broadcast_spec(spec: Spec, shape: tuple[int, ...]) -> jax.P:
+    """The part of ``spec`` that applies to an operand that broadcasts from ``shape``."""
+    trailing = spec[len(spec) - len(shape) :]
+    return jax.P(*(None if n == 1 else entry for entry, n in zip(trailing, shape, strict=True)))
+
+
+def reshard(array: Array, mesh: Any, spec: jax.P) -> Array:
+    same = explicit_spec(array) == tuple(spec)
+    return array if same else jax.reshard(array, jax.NamedSharding(mesh, spec))
+
+
+def shard_alike(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Give arrays that broadcast together one Explicit sharding, which a select insists on.
+
+    Where they disagree, the array with the most axes wins, and among those the first.
+    """
+    arrays = {name: v for name, v in values.items() if isinstance(v, Array) and v.ndim}
+    sharded = sorted(filter(is_explicitly_sharded, arrays.values()), key=lambda a: -a.ndim)
+    if not sharded:
+        return dict(values)
+    rank, mesh = max(a.ndim for a in arrays.values()), jax.typeof(sharded[0]).sharding.mesh
+    spec = common_spec((None,) * (rank - a.ndim) + explicit_spec(a) for a in sharded)
+    return {
+        **values,
+        **{n: reshard(a, mesh, broadcast_spec(spec, a.shape)) for n, a in arrays.items()},
+    }
 
 
 def varying_axes(arrays: Iterable[Any]) -> frozenset[Any]:

@@ -1,5 +1,6 @@
 """The geometry of sliding windows, shared by convolution and pooling."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +16,10 @@ Padding = str | int | Sequence[int | Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """How a window moves along one spatial axis."""
 
-    axis: int  # negative, counted from the end of the input's shape
+    axis: int  # It is negative, counted from the end of the input's shape.
     size: int
     window: int
     stride: int
@@ -34,11 +35,19 @@ class Slide:
     def outputs(self) -> int:
         return max((self.before + self.size + self.after - self.span) // self.stride + 1, 0)
 
-    def rounded_up(self) -> "Slide":
+    def rounded_up(self) -> "WindowAxis":
         """With room for a last, partial window, unless it would start in the trailing padding."""
         missing = -(self.before + self.size + self.after - self.span) % self.stride
         longer = replace(self, after=self.after + missing)
         return longer if (longer.outputs - 1) * self.stride < self.before + self.size else self
+
+
+Geometry = Sequence[WindowAxis]
+
+
+def tap_count(geometry: Geometry) -> int:
+    """A tap is a position within the window, numbered in row-major order."""
+    return math.prod(side.window for side in geometry)
 
 
 def is_channels_last(op: str, layout: str) -> bool:
@@ -46,7 +55,7 @@ def is_channels_last(op: str, layout: str) -> bool:
     return layout == "channels_last"
 
 
-def slides(
+def window_geometry(
     op: str,
     argument: str,
     shape: Shape,
@@ -55,7 +64,7 @@ def slides(
     padding: Padding,
     dilation: Ints | None,
     channels_last: bool,
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     """Check the geometry arguments of an op whose ``argument`` has this ``shape``."""
     rank = len(window)
     if len(shape) <= rank:
@@ -64,7 +73,7 @@ def slides(
     steps = _per_axis(op, "strides", strides, rank)
     gaps = _per_axis(op, "dilation", dilation, rank)
     unpadded = [
-        Slide(axis, shape[axis], *rest)
+        WindowAxis(axis, shape[axis], *rest)
         for axis, *rest in zip(axes, window, steps, gaps, strict=True)
     ]
     pairs = _padding_pairs(op, padding, unpadded)
@@ -82,13 +91,13 @@ def _per_axis(op: str, argument: str, value: Any, rank: int) -> list[int]:
     return [as_int(op, argument, item, minimum=1) for item in values]
 
 
-def _padding_pairs(op: str, padding: Any, unpadded: Sequence[Slide]) -> list[tuple[int, ...]]:
+def _padding_pairs(op: str, padding: Any, unpadded: Sequence[WindowAxis]) -> list[tuple[int, ...]]:
     rank = len(unpadded)
     accepted = f"'VALID', 'SAME', 'SAME_LOWER', an int, or an int or a pair for each of {rank} axes"
     if isinstance(padding, str):
         if padding.upper() not in ("VALID", "SAME", "SAME_LOWER"):
             reject(op, "padding", accepted, repr(padding))
-        return [_named_padding(padding.upper(), slide) for slide in unpadded]
+        return [_named_padding(padding.upper(), side) for side in unpadded]
     entries = padding if is_sequence(padding) else [padding] * rank
     pairs = [entry if is_sequence(entry) else (entry, entry) for entry in entries]
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
@@ -96,10 +105,10 @@ def _padding_pairs(op: str, padding: Any, unpadded: Sequence[Slide]) -> list[tup
     return [tuple(as_int(op, "padding", side) for side in pair) for pair in pairs]
 
 
-def _named_padding(name: str, slide: Slide) -> tuple[int, int]:
-    if name == "VALID" or slide.size == 0:
+def _named_padding(name: str, side: WindowAxis) -> tuple[int, int]:
+    if name == "VALID" or side.size == 0:
         return 0, 0
-    outputs = -(-slide.size // slide.stride)
-    total = max((outputs - 1) * slide.stride + slide.span - slide.size, 0)
+    outputs = -(-side.size // side.stride)
+    total = max((outputs - 1) * side.stride + side.span - side.size, 0)
     less, more = total // 2, total - total // 2
     return (less, more) if name == "SAME" else (more, less)

@@ -1,9 +1,9 @@
-"""Which devices can run the kernels."""
+"""What dispatch needs to know about the device that a program is traced for."""
 
 import importlib.util
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,39 +13,46 @@ from jaxops._base.compat import get_default_device
 _HOPPER = re.compile(r"NVIDIA G?H\d")
 
 
-def runs_kernels(device: Any) -> bool:
-    """Whether ``device``, real or abstract, is an NVIDIA GPU of compute capability 9.0 or more."""
-    if not hasattr(device, "compute_capability"):
-        return bool(_HOPPER.match(device.device_kind))
-    return _generation(device) >= 9
+class Device(NamedTuple):
+    kind: str
+    is_gpu: bool = False
+    compute_capability: int | None = None  # It is 90 for 9.0, and None if unknown or not NVIDIA's.
+    has_mosaic: bool = True  # Whether Pallas's GPU backend can be imported.
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        return (self.compute_capability or 0) >= 90
+
+    @property
+    def runs_pallas(self) -> bool:
+        return self.is_hopper_or_later and self.has_mosaic
 
 
-def _generation(device: Any) -> int:
-    major, _, _ = str(getattr(device, "compute_capability", "")).partition(".")
-    return int(major) if major.isdigit() else 0
+def describe(device: Any) -> Device:
+    """Of a real device, or of the abstract one of a mesh, which has only a name."""
+    guess = "90" if _HOPPER.match(device.device_kind) else ""
+    digits = str(getattr(device, "compute_capability", guess)).replace(".", "")
+    return Device(
+        device.device_kind,
+        device.platform == "gpu",
+        int(digits) if digits.isdigit() else None,
+        importlib.util.find_spec("absl") is not None,
+    )
 
 
-def shared_memory_bytes() -> int:
-    """What a block may fill with rows: nearly all of 227 KiB, or of 99 on desktop Blackwell."""
-    return 1024 * (96 if _generation(target_device([])) >= 12 else 224)
-
-
-def target_device(arrays: Iterable[Any]) -> Any:
+def target_device(arrays: Iterable[Any]) -> Device:
     """The device that a traced program is for, as far as its types and the default tell."""
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     default = jax.local_devices(backend=default)[0] if isinstance(default, str) else default
     default = default or get_default_device()
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
     named = next((mesh.abstract_device for mesh in meshes if mesh.abstract_device), default)
-    return default if named.device_kind == default.device_kind else named
-
-
-def has_mosaic() -> bool:
-    return importlib.util.find_spec("absl") is not None
+    return describe(default if named.device_kind == default.device_kind else named)
 
 
 def available_kernel() -> str | None:
-    """The implementation that runs the kernels on this machine, if one does."""
-    if not has_mosaic():
+    """The implementation that runs the Pallas kernels on this machine, if one does."""
+    device = describe(jax.devices()[0])
+    if not device.has_mosaic:
         return None
-    return "pallas" if runs_kernels(jax.devices()[0]) else "interpret"
+    return "pallas" if device.runs_pallas else "interpret"

@@ -15,21 +15,23 @@ from jax.experimental.custom_partitioning import SdyShardingRule, custom_partiti
 from jaxops._base.dtypes import cast
 from jaxops._base.shapes import Shape, with_rank
 from jaxops._base.sharding import (
+    Spec,
     axis_names,
+    broadcast_spec,
+    common_spec,
     explicit_spec,
-    free_entry,
     is_explicitly_sharded,
     vary_over,
     varying_axes,
 )
-from jaxops._dispatch.views import Runner, as_matrices, with_packing_as_axis
+from jaxops._dispatch.choice import Choice
+from jaxops._dispatch.views import as_matrices, with_packing_as_axis
 from jaxops._formula.fusion import Fusion, Values, evaluate
 
 Arrays = dict[str, Array]
-Spec = tuple[Any, ...]
 
 
-def composable(fusion: Fusion, arrays: Values, *, runner: Runner) -> Arrays:
+def composable(fusion: Fusion, arrays: Values, choice: Choice) -> Arrays:
     """``evaluate(fusion, arrays)``, in a kernel."""
 
     @jax.custom_jvp
@@ -45,61 +47,61 @@ def composable(fusion: Fusion, arrays: Values, *, runner: Runner) -> Arrays:
             )
             for name, output in unpacked.outputs.items()
         }
-        results = _batchable(replace(unpacked, outputs=outputs), operands, runner)
+        results = _batchable(replace(unpacked, outputs=outputs), operands, choice)
         return {n: cast(results[n].reshape(o.shape), o.dtype) for n, o in fusion.outputs.items()}
 
     call.defjvp(functools.partial(jax.jvp, functools.partial(evaluate, fusion)))
     return call(arrays)
 
 
-def _batchable(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
+def _batchable(fusion: Fusion, arrays: Arrays, choice: Choice) -> Arrays:
     @jax.custom_batching.custom_vmap
     def call(arrays: Arrays) -> Arrays:
-        return _sharded(fusion, arrays, runner)
+        return _sharded(fusion, arrays, choice)
 
     @call.def_vmap
     def batch(size: int, batched: list[dict[str, bool]], arrays: Arrays) -> tuple[Arrays, Any]:
         arrays = {name: a if batched[0][name] else a[None] for name, a in arrays.items()}
         outputs = {name: o.update(shape=(size, *o.shape)) for name, o in fusion.outputs.items()}
         larger = replace(fusion, outputs=outputs)
-        results = _batchable(larger, arrays, runner) if size else evaluate(larger, arrays)
+        results = _batchable(larger, arrays, choice) if size else evaluate(larger, arrays)
         return results, dict.fromkeys(outputs, True)
 
     return call(arrays)
 
 
-def _sharded(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
+def _sharded(fusion: Fusion, arrays: Arrays, choice: Choice) -> Arrays:
     spec = _common_spec(fusion, [explicit_spec(array) for array in arrays.values()])
     if any(map(is_explicitly_sharded, arrays.values())):
         meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
-        return _explicit(fusion, arrays, next(m for m in meshes if not m.empty), spec, runner)
-    if runner.interpret or jax.sharding.get_abstract_mesh().manual_axes:
-        return _local(fusion, arrays, runner)
-    return _automatic(fusion, arrays, runner)
+        return _explicit(fusion, arrays, next(m for m in meshes if not m.empty), spec, choice)
+    if choice.interpret or jax.sharding.get_abstract_mesh().manual_axes:
+        return _local(fusion, arrays, choice)
+    return _automatic(fusion, arrays, choice)
 
 
-def _local(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
+def _local(fusion: Fusion, arrays: Arrays, choice: Choice) -> Arrays:
     varying = varying_axes(arrays.values())
-    return {n: vary_over(r, varying) for n, r in as_matrices(fusion, arrays, runner).items()}
+    return {n: vary_over(r, varying) for n, r in as_matrices(fusion, arrays, choice).items()}
 
 
-def _explicit(fusion: Fusion, arrays: Arrays, mesh: Any, spec: Spec, runner: Runner) -> Arrays:
+def _explicit(fusion: Fusion, arrays: Arrays, mesh: Any, spec: Spec, choice: Choice) -> Arrays:
     in_specs, out_specs = _specs(arrays, spec), _specs(fusion.outputs, spec)
     with jax.sharding.use_abstract_mesh(mesh):
         mapped = jax.shard_map(
-            functools.partial(_on_shard, fusion, fusion.shape(arrays), spec, runner),
+            functools.partial(_on_shard, fusion, fusion.shape(arrays), spec, choice),
             in_specs=(in_specs,),
             out_specs=out_specs,
         )
         return mapped(jax.reshard(arrays, in_specs))
 
 
-def _automatic(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
+def _automatic(fusion: Fusion, arrays: Arrays, choice: Choice) -> Arrays:
     shape = fusion.shape(arrays)
 
     @custom_partitioning
     def call(*operands: Array) -> tuple[Array, ...]:
-        results = as_matrices(fusion, dict(zip(arrays, operands, strict=True)), runner)
+        results = as_matrices(fusion, dict(zip(arrays, operands, strict=True)), choice)
         return tuple(results[name] for name in fusion.outputs)
 
     def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
@@ -108,7 +110,7 @@ def _automatic(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
 
         def on_shard(*operands: Array) -> tuple[Array, ...]:
             results = _on_shard(
-                fusion, shape, spec, runner, dict(zip(arrays, operands, strict=True))
+                fusion, shape, spec, choice, dict(zip(arrays, operands, strict=True))
             )
             return tuple(results[name] for name in fusion.outputs)
 
@@ -131,7 +133,7 @@ def _automatic(fusion: Fusion, arrays: Arrays, runner: Runner) -> Arrays:
     return dict(zip(fusion.outputs, call(*arrays.values()), strict=True))
 
 
-def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, runner: Runner, arrays: Arrays) -> Arrays:
+def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, choice: Choice, arrays: Arrays) -> Arrays:
     """One device's part of the work, with the sums over broadcast axes completed across devices."""
     shards = [math.prod(map(lax.axis_size, axis_names([entry]))) for entry in spec]
     outputs = {
@@ -143,7 +145,7 @@ def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, runner: Runner, arrays: 
     # A row that is split between devices needs collectives, which only XLA can run.
     across = axis_names(spec[axis] for axis in fusion.axes)
     part = replace(fusion, outputs=outputs, axis_names=across)
-    results = evaluate(part, arrays) if across else _local(part, arrays, runner)
+    results = evaluate(part, arrays) if across else _local(part, arrays, choice)
     for name, output in fusion.outputs.items():
         if name not in fusion.row_values and (
             summed := axis_names(
@@ -155,19 +157,11 @@ def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, runner: Runner, arrays: 
 
 
 def _common_spec(fusion: Fusion, specs: list[Spec]) -> Spec:
-    """Per axis, the first sharding that an operand has and no earlier axis took."""
-    common: list[Any] = []
-    for entries in zip(*specs, strict=True):
-        common.append(next((entry for entry in entries if free_entry(entry, common)), None))
+    common = list(common_spec(specs))
     for axis in fusion.axes if fusion.windows else ():
-        common[axis] = None  # a window may reach across any split
+        common[axis] = None  # A window may reach across any split.
     return tuple(common)
 
 
 def _specs(parts: Values, spec: Spec) -> dict[str, jax.P]:
-    return {
-        name: jax.P(
-            *(entry if size > 1 else None for entry, size in zip(spec, part.shape, strict=True))
-        )
-        for name, part in parts.items()
-    }
+    return {name: broadcast_spec(spec, part.shape) for name, part in parts.items()}

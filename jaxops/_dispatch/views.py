@@ -3,27 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._base.packing import Packed
-from jaxops._base.shapes import Shape, sum_to_shape, with_rank
-from jaxops._dispatch.devices import target_device
+from jaxops._base.shapes import Shape, sum_to_shape
+from jaxops._dispatch.choice import Choice
+from jaxops._dispatch.rows import covered_shape, part_shapes, row_axes
 from jaxops._formula.fusion import Backend, Fusion, Values, evaluate
 from jaxops.pallas.gather import gather_windows
 from jaxops.pallas.kernel import launch
 from jaxops.pallas.passes import reductions
-from jaxops.pallas.tiling import BLOCK_ELEMENTS, THREADS, Tiling, check_indexable, plan
-
-
-class Runner(NamedTuple):
-    """What runs the matrices: Mosaic GPU or Triton, compiled or interpreted."""
-
-    triton: bool
-    interpret: bool
+from jaxops.pallas.tiling import THREADS, Tiling, check_indexable, plan
 
 
 def with_packing_as_axis(fusion: Fusion, arrays: Values) -> tuple[Fusion, dict[str, Array]]:
@@ -50,9 +43,9 @@ def _split_last_axis(
             return (*shape, 1)
         return (*shape[:-1], shape[-1] // packed.per_byte, packed.per_byte)
 
-    def formula(backend: Backend, values: Values) -> Mapping[str, Array]:
+    def formula(backend: Backend, **values: Array) -> Mapping[str, Array]:
         codes = extract(values[name].astype(jnp.int32), backend.index)
-        return fusion.formula(backend, {**values, name: codes})
+        return fusion.formula(backend, **values | {name: codes})
 
     operands = {n: a.reshape(split(a.shape)) for n, a in arrays.items() if n != name}
     outputs = {n: output.update(shape=split(output.shape)) for n, output in fusion.outputs.items()}
@@ -61,85 +54,51 @@ def _split_last_axis(
     }
 
 
-def as_matrices(fusion: Fusion, arrays: Values, runner: Runner) -> dict[str, Array]:
+def as_matrices(fusion: Fusion, arrays: Values, choice: Choice) -> dict[str, Array]:
     """Run ``fusion``, whose arrays all have the same rank, with each as a matrix or a vector."""
     if fusion.windows:
-        return gather_windows(fusion, arrays, runner.interpret)
+        return gather_windows(fusion, arrays, choice.config, choice.interpret)
     shape = fusion.shape(arrays)
     rank, axes = len(shape), sorted(axis % len(shape) for axis in fusion.axes)
     if axes != list(range(rank - len(axes), rank)):
-        return _transposed(fusion, arrays, [a for a in range(rank) if a not in axes] + axes, runner)
-    parts = _part_shapes(fusion, arrays)
+        return _transposed(fusion, arrays, [a for a in range(rank) if a not in axes] + axes, choice)
+    parts = part_shapes(fusion, arrays)
     if not axes and all(math.prod(part) in (1, math.prod(shape)) for part in parts):
-        return _flat(fusion, arrays, runner)
-    split = _split(fusion, shape, parts)
+        return _flat(fusion, arrays, choice)
+    split = row_axes(fusion, shape, parts)
 
     def matrix(part: Shape) -> Shape:
-        covered = _covered(shape, part, split)
+        covered = covered_shape(shape, part, split)
         return math.prod(covered[:split]), math.prod(covered[split:])
 
     operands = {
-        name: jnp.broadcast_to(a, _covered(shape, a.shape, split)).reshape(matrix(a.shape))
+        name: jnp.broadcast_to(a, covered_shape(shape, a.shape, split)).reshape(matrix(a.shape))
         for name, a in arrays.items()
     }
     outputs = {name: o.update(shape=matrix(o.shape)) for name, o in fusion.outputs.items()}
-    results = _by_rows(replace(fusion, outputs=outputs, axes=(-1,)), operands, runner)
+    results = _by_rows(replace(fusion, outputs=outputs, axes=(-1,)), operands, choice)
     return {
-        name: sum_to_shape(results[name].reshape(_covered(shape, o.shape, split)), o.shape)
+        name: sum_to_shape(results[name].reshape(covered_shape(shape, o.shape, split)), o.shape)
         for name, o in fusion.outputs.items()
     }
 
 
-def needs_copies(fusion: Fusion, arrays: Values) -> bool:
-    """Whether XLA would have to transpose, broadcast or convert an operand for the kernel."""
-    if sorted(fusion.axes) != list(range(-len(fusion.axes), 0)):
-        return True
-    shape, parts = fusion.shape(arrays), _part_shapes(fusion, arrays)
-    split = _split(fusion, shape, parts)
-    partial = any(part != shape == _covered(shape, part, split) for part in parts)
-    return partial or any(array.dtype == jnp.bool_ for array in arrays.values())
-
-
-def _part_shapes(fusion: Fusion, arrays: Values) -> list[Shape]:
-    rank = len(fusion.shape(arrays))
-    return [with_rank(part.shape, rank) for part in (*arrays.values(), *fusion.outputs.values())]
-
-
-def _split(fusion: Fusion, shape: Shape, parts: list[Shape]) -> int:
-    """How many leading axes number the rows."""
-    if fusion.axes:
-        return len(shape) - len(fusion.axes)
-    return min(range(len(shape) + 1), key=lambda split: _split_cost(shape, parts, split))
-
-
-def _covered(shape: Shape, part: Shape, split: int) -> Shape:
-    """``part``, broadcast until each side of ``split`` is either whole or of size 1."""
-    sides = (slice(None, split), slice(split, None))
-    return sum(((shape if math.prod(part[side]) > 1 else part)[side] for side in sides), ())
-
-
-def _split_cost(shape: Shape, parts: list[Shape], split: int) -> tuple[int, float]:
-    """Elements moved, then the distance from the row width that suits one block."""
-    moved = sum(math.prod(_covered(shape, part, split)) for part in parts)
-    return moved, abs(math.log(math.prod(shape[split:]) / BLOCK_ELEMENTS))
-
-
 def _transposed(
-    fusion: Fusion, arrays: Mapping[str, Array], order: list[int], runner: Runner
+    fusion: Fusion, arrays: Mapping[str, Array], order: list[int], choice: Choice
 ) -> dict[str, Array]:
     outputs = {
         n: o.update(shape=tuple(o.shape[a] for a in order)) for n, o in fusion.outputs.items()
     }
     moved = replace(fusion, outputs=outputs, axes=tuple(range(-len(fusion.axes), 0)))
-    results = as_matrices(moved, {name: a.transpose(order) for name, a in arrays.items()}, runner)
+    results = as_matrices(moved, {name: a.transpose(order) for name, a in arrays.items()}, choice)
     inverse = [order.index(axis) for axis in range(len(order))]
     return {name: result.transpose(inverse) for name, result in results.items()}
 
 
-def _flat(fusion: Fusion, arrays: Mapping[str, Array], runner: Runner) -> dict[str, Array]:
+def _flat(fusion: Fusion, arrays: Mapping[str, Array], choice: Choice) -> dict[str, Array]:
     """Whole arrays and scalars only: any run of elements can be a row."""
     size = math.prod(fusion.shape(arrays))
-    width = min(BLOCK_ELEMENTS, 2 ** (size.bit_length() - 1))
+    width = min(choice.config.block_elements, 2 ** (size.bit_length() - 1))
     if width < THREADS:
         return evaluate(fusion, arrays)
     # Offsets into one axis are 32-bit, so a larger array has to keep two.
@@ -154,24 +113,24 @@ def _flat(fusion: Fusion, arrays: Mapping[str, Array], runner: Runner) -> dict[s
     outputs = {name: output.update(shape=matrix(output)) for name, output in fusion.outputs.items()}
     operands = {name: array.reshape(matrix(array)) for name, array in arrays.items()}
     flat = replace(fusion, outputs=outputs, axes=(-1,))
-    results = _by_rows(flat, operands, runner, Tiling.flat(size, width) if ragged else None)
+    results = _by_rows(flat, operands, choice, Tiling.flat(size, width) if ragged else None)
     return {name: results[name].reshape(output.shape) for name, output in fusion.outputs.items()}
 
 
 def _by_rows(
-    fusion: Fusion, arrays: Mapping[str, Array], runner: Runner, tiling: Tiling | None = None
+    fusion: Fusion, arrays: Mapping[str, Array], choice: Choice, tiling: Tiling | None = None
 ) -> dict[str, Array]:
     """Whole blocks of rows in the kernel, and the few rows left over in XLA, written in place."""
-    if runner.triton:  # which masks what is left over
+    if choice.backend == "triton":  # It masks what is left over.
         from jaxops._triton.launch import launch as launch_triton
 
         check_indexable(*fusion.shape(arrays))
-        return launch_triton(fusion, arrays, runner.interpret, target_device(arrays.values()))
-    tiling = tiling or plan(fusion, arrays, passes=1 + len(reductions(fusion, arrays)))
+        return launch_triton(fusion, arrays, choice.config, choice.interpret)
+    tiling = tiling or plan(fusion, arrays, 1 + len(reductions(fusion, arrays)), choice.config)
     rows, done = fusion.shape(arrays)[0], tiling.covered_rows
     if done == 0:
         return evaluate(fusion, arrays)
-    results = launch(fusion, arrays, tiling, runner.interpret)
+    results = launch(fusion, arrays, tiling, choice.interpret)
     if done == rows:
         return results
     # XLA would try to fuse the update below into the kernel's call, and fail to compile.

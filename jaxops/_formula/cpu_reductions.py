@@ -18,23 +18,23 @@ from jaxops._base.sharding import explicit_spec
 
 Axes = tuple[int, ...]
 
-LARGE = 2**16  # smaller arrays stay in the cache, and are not worth the longer compile
-_PARTS = 8  # with more, XLA stops fusing a term into each of its slices
+LARGE = 2**16  # Smaller arrays stay in the cache, and are not worth the longer compile.
+_PARTS = 8  # With more, XLA stops fusing a term into each of its slices.
 
 
-def is_tuned(term: Array, axes: Axes) -> bool:
+def _has_cpu_form(term: Array, axes: Axes) -> bool:
     static = not any(map(jax.export.is_symbolic_dim, term.shape))
     return static and bool(axes) and term.size >= LARGE and not any(explicit_spec(term))
 
 
 def _linear_on_cpu(
-    term: Array, tuned: Callable[[Array], Array], plain: Callable[[Array], Array], axes: Axes
+    term: Array, on_cpu: Callable[[Array], Array], plain: Callable[[Array], Array], axes: Axes
 ) -> Array:
     """One of two ways to the same sum, differentiated as a plain one."""
 
     @jax.custom_jvp
     def either(term: Array) -> Array:
-        return lax.platform_dependent(term, cpu=tuned, default=plain)
+        return lax.platform_dependent(term, cpu=on_cpu, default=plain)
 
     either.defjvp(lambda terms, tangents: (either(*terms), tangents[0].sum(axes, keepdims=True)))
     return either(term)
@@ -53,10 +53,10 @@ def largest(term: Array, axes: Axes, at_least: float) -> Array:
         peak = term.max(axes, keepdims=True, initial=-jnp.inf)
         return peak if at_least == -math.inf else jnp.maximum(peak, at_least)
 
-    if at_least == -math.inf or not is_tuned(term, axes):
+    if at_least == -math.inf or not _has_cpu_form(term, axes):
         return plain(term)
-    tuned = functools.partial(_starting_from, at_least, lax.max, axes=axes)
-    return lax.platform_dependent(term, cpu=tuned, default=plain)
+    on_cpu = functools.partial(_starting_from, at_least, lax.max, axes=axes)
+    return lax.platform_dependent(term, cpu=on_cpu, default=plain)
 
 
 def padded_sum(term: Array, axes: Axes, tiny: float) -> Array:
@@ -65,28 +65,28 @@ def padded_sum(term: Array, axes: Axes, tiny: float) -> Array:
     def plain(term: Array) -> Array:
         return term.sum(axes, keepdims=True) + tiny
 
-    if not is_tuned(term, axes):
+    if not _has_cpu_form(term, axes):
         return plain(term)
-    tuned = functools.partial(_starting_from, tiny, lax.add, axes=axes)
-    return _linear_on_cpu(term, tuned, plain, axes)
+    on_cpu = functools.partial(_starting_from, tiny, lax.add, axes=axes)
+    return _linear_on_cpu(term, on_cpu, plain, axes)
 
 
-def fused_sum(term: Array, axes: Axes, simple: bool = False) -> Array:
+def fused_sum(term: Array, axes: Axes, fusible: bool = False) -> Array:
     """A sum that stores an eighth of its term on a CPU, or none if the library can fuse it."""
 
     def plain(term: Array) -> Array:
         return term.sum(axes, keepdims=True)
 
-    if not is_tuned(term, axes):
+    if not _has_cpu_form(term, axes):
         return plain(term)
     # The first axis comes last, and must stay divisible among the devices that may share it.
     candidates = sorted((axis % term.ndim for axis in axes), key=lambda axis: (axis == 0, axis))
     axis = next((a for a in candidates if term.shape[a] % (_PARTS if a else 64) == 0), None)
 
-    def tuned(term: Array) -> Array:
-        return _opaque(plain(term if simple or axis is None else _folded(term, axis)))
+    def on_cpu(term: Array) -> Array:
+        return _opaque(plain(term if fusible or axis is None else _folded(term, axis)))
 
-    return _linear_on_cpu(term, tuned, plain, axes)
+    return _linear_on_cpu(term, on_cpu, plain, axes)
 
 
 def _folded(term: Array, axis: int) -> Array:

@@ -1,5 +1,6 @@
 """A formula that XLA and the GPU kernels can both run, and its XLA evaluation."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,11 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._base.checks import is_number
 from jaxops._base.dtypes import cast, compute_dtype, is_float
 from jaxops._base.packing import Packed
 from jaxops._base.shapes import Shape, sum_to_shape
-from jaxops._formula.cpu_reductions import fused_sum, is_tuned, largest, padded_sum
+from jaxops._base.sharding import is_explicitly_sharded, shard_alike
+from jaxops._base.windows import Geometry
+from jaxops._formula.cpu_reductions import fused_sum, largest, padded_sum
+from jaxops._formula.stable_math import with_slope
 
+# Arrays by name, for the code that handles every formula alike.
 Values = Mapping[str, Any]
 
 
@@ -38,8 +44,8 @@ class Backend(Protocol):
     def index(self) -> Array:
         """Each element's position along the last axis."""
 
-    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
-        """The first ``simple`` terms have no select, and no part that anything else reads."""
+    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
+        """The first ``fusible`` terms have no select, and no part that anything else reads."""
 
     def nonzero_sum(self, term: Array) -> Array:
         """The sum of a term that is not negative, plus a ``negligible`` amount."""
@@ -51,23 +57,27 @@ class Backend(Protocol):
 
     def power(self, base: Array, exponent: Array) -> Array: ...
 
+    def with_slope(self, value: Array, x: Array, slope: Any) -> Array:
+        """``value``, which a second derivative takes for a function of ``x`` with this slope."""
+
 
 @dataclass(frozen=True, eq=False)
 class Fusion:
     """Elementwise arithmetic and row reductions over arrays that broadcast together.
 
-    The formula receives its floats in float32 or wider, and its codes unpacked. Each result is
-    summed down to the shape of its output, then rounded once to that output's dtype.
+    The formula takes a ``Backend``, then its operands by name: floats in float32 or wider, and
+    codes unpacked. It returns results by name. Each is summed down to the shape of its output,
+    then rounded once to that output's dtype.
     """
 
-    formula: Callable[[Backend, Values], Mapping[str, Array]]
+    formula: Callable[..., Mapping[str, Array]]
     outputs: Mapping[str, jax.ShapeDtypeStruct]
-    axes: tuple[int, ...] = ()  # negative, so that a new batch axis does not move them
+    axes: tuple[int, ...] = ()  # They are negative, so that a new batch axis does not move them.
     constants: Mapping[str, float] = field(default_factory=dict)
-    axis_names: tuple[Any, ...] = ()  # mapped axes across which each row continues
-    row_values: tuple[str, ...] = ()  # outputs that are constant along a row, and not summed
+    axis_names: tuple[Any, ...] = ()  # Each row continues across these mapped axes.
+    row_values: tuple[str, ...] = ()  # These outputs are constant along a row, and not summed.
     # If set, the formula is not elementwise: it gathers from these sliding windows along ``axes``.
-    windows: tuple[Any, ...] = ()
+    windows: Geometry = ()
 
     def shape(self, arrays: Values) -> Shape:
         parts = (*arrays.values(), *self.outputs.values())
@@ -85,7 +95,9 @@ class XlaBackend:
     shape: Shape
     axes: tuple[int, ...]
     axis_names: tuple[Any, ...] = ()
-    operands: tuple[Any, ...] = ()  # already in memory, so best summed as they are
+    operands: tuple[
+        Any, ...
+    ] = ()  # These are in memory already, so they are best summed as they are.
 
     @property
     def count(self) -> Any:
@@ -97,13 +109,13 @@ class XlaBackend:
         local = lax.iota(jnp.int32, self.shape[-1])
         return local + lax.axis_index(self.axis_names) * local.size if self.axis_names else local
 
-    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
-        sums = tuple(self.sum_over(term, self.axes, i < simple) for i, term in enumerate(terms))
+    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
+        sums = tuple(self.sum_over(term, self.axes, i < fusible) for i, term in enumerate(terms))
         return lax.psum(sums, self.axis_names) if self.axis_names else sums
 
-    def sum_over(self, term: Array, axes: tuple[int, ...], simple: bool = False) -> Array:
+    def sum_over(self, term: Array, axes: tuple[int, ...], fusible: bool = False) -> Array:
         stored = any(term is operand for operand in self.operands)
-        return fused_sum(term, axes, simple or stored)
+        return fused_sum(term, axes, fusible or stored)
 
     def nonzero_sum(self, term: Array) -> Array:
         local = padded_sum(term, self.axes, negligible(term.dtype))
@@ -115,12 +127,15 @@ class XlaBackend:
         return lax.pmax(local, self.axis_names) if self.axis_names else local
 
     def pick(self, term: Array, index: Array) -> Array | None:
-        if self.axis_names or not is_tuned(term, self.axes):
+        if self.axis_names or is_explicitly_sharded(term):
             return None
         return jnp.take_along_axis(term, index, -1, mode="clip")
 
     def power(self, base: Array, exponent: Array) -> Array:
         return jnp.power(base, exponent)
+
+    def with_slope(self, value: Array, x: Array, slope: Any) -> Array:
+        return with_slope(value, x, slope)
 
 
 def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
@@ -130,9 +145,31 @@ def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
     for name, array in arrays.items():
         unpacked = array.unpack() if isinstance(array, Packed) else array
         values[name] = cast(unpacked, dtype) if is_float(unpacked) else unpacked
+    values = shard_alike(values)
     backend = XlaBackend(fusion.shape(arrays), fusion.axes, fusion.axis_names, (*values.values(),))
-    results = fusion.formula(backend, values)
+    results = fusion.formula(backend, **values)
     return {
         name: cast(sum_to_shape(results[name], output.shape, backend.sum_over), output.dtype)
         for name, output in fusion.outputs.items()
     }
+
+
+Runner = Callable[[Fusion, Values], dict[str, Array]]
+
+
+def fuse(
+    run: Runner,
+    formula: Callable[..., Mapping[str, Array]],
+    operands: Values,
+    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    **structure: Any,
+) -> dict[str, Array]:
+    """Have ``run`` evaluate a formula. ``structure`` holds further fields of the ``Fusion``.
+
+    An operand that is a Python number becomes a constant, and one that is None is passed as it is.
+    """
+    absent = {name: None for name, value in operands.items() if value is None}
+    constants = {name: value for name, value in operands.items() if is_number(value)}
+    arrays = {n: v for n, v in operands.items() if n not in absent and n not in constants}
+    complete = functools.partial(formula, **absent)
+    return run(Fusion(complete, outputs, constants=constants, **structure), arrays)

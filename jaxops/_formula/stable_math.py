@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,6 +31,38 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Array:
     return jnp.where(condition, if_true, if_false)
 
 
+def keep_where(condition: Any, x: Array) -> Array:
+    """``x`` where ``condition`` holds, else 0. Selecting, unlike multiplying, stops NaN and inf."""
+    return select(condition, x, 0)
+
+
+def zero_where(condition: Any, x: Array) -> Array:
+    return select(condition, 0, x)
+
+
+def nan_where(condition: Array, x: Any) -> Array:
+    """``x``, or NaN where ``condition`` holds. No NaN exists otherwise, so checkify finds none."""
+    return x * (1 + 0 * select(condition, jnp.inf, 0))
+
+
+def nonzero(divisor: Array) -> Array:
+    """1 in place of 0, so that an empty sum divided by it stays 0."""
+    return select(divisor == 0, 1, divisor)
+
+
+@jax.custom_jvp
+def with_slope(value: Array, x: Array, slope: Any) -> Array:
+    """``value``, differentiated as a function of ``x`` alone that has this slope."""
+    return value
+
+
+@with_slope.defjvp
+def _with_slope_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, _, slope = primals
+    tangent = (slope * tangents[1]).astype(value.dtype)
+    return with_slope(*primals), jnp.ones_like(value) * tangent
+
+
 def clamp(x: Array, low: float = -SATURATION, high: float = SATURATION) -> Array:
     """Bound ``x``, so that a factor that has reached 0 never meets an infinite one."""
     return select(x < low, low, select(x > high, high, x))
@@ -41,7 +74,7 @@ def below_infinity(x: Array) -> Array:
     return jnp.minimum(x, largest) if EXTREMA_KEEP_NAN else select(x > largest, largest, x)
 
 
-def gate(x: Array, weight: Array) -> Array:
+def weighted(x: Array, weight: Array) -> Array:
     """``x * weight`` for a weight that vanishes at -inf, where the product's limit is 0."""
     return select(x < -SATURATION, -SATURATION, x) * weight
 
@@ -111,8 +144,8 @@ TAIL = (
 )
 
 
-def tail_and_density(distance: Array) -> tuple[Array, Array]:
-    """``P(X > distance)`` and the density there, for a distance of at least 0."""
+def normal_tail_and_density(distance: Array) -> tuple[Array, Array]:
+    """``P(X > distance)`` for a standard normal ``X``, and its density at that distance."""
     bell = jnp.exp(-0.5 * (distance * distance))
     if distance.dtype == jnp.float64:
         tail = 0.5 * lax.erfc(distance * math.sqrt(0.5))

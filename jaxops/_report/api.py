@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxops._base.checks import as_int, reject
 from jaxops._base.options import check_choice
+from jaxops._base.public import public
 from jaxops._report import compiler
 from jaxops._report.flops import count_flops
 from jaxops._report.results import Comparison, Report
@@ -74,6 +75,7 @@ def _name(fn: Any) -> str:
     return getattr(inner, "__name__", type(inner).__name__)
 
 
+@public
 def report(
     fn: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0, target: str | None = None
 ) -> Report:
@@ -117,6 +119,7 @@ def report(
     )
 
 
+@public
 def compare(
     variants: Mapping[str, Callable[..., Any] | Report],
     *args: Any,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxops._base.extras import import_extra
+from jaxops._base.public import public
 from jaxops._report.saved import SavedArrays
 
 _SHOWN = 15  # rows in a table or a plot; the report's attributes have them all
@@ -79,6 +80,7 @@ def _bars(axes: Any, labels: list[str], series: Mapping[str, list[int]], step: f
     return axes
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Report(_Shown):
     """What ``jaxops.report`` found.
@@ -152,6 +154,7 @@ def _relative(value: float | None, first: float | None) -> str:
     return f"{value / first:.2f}×" if value is not None and first else ""
 
 
+@public
 class Comparison(_Shown, Mapping[str, Report]):
     """What ``jaxops.compare`` found: each variant's ``Report``, by name."""
 

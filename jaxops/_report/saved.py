@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jaxops._base import compat
+from jaxops._base.public import public
 from jaxops._report.sites import LEANER, Site, site_of, sites
 
 
+@public
 @dataclass(frozen=True)
 class SavedArrays:
     """``count`` arrays of one type that the same lines save, as in a model's repeated layers."""

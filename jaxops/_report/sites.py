@@ -1,5 +1,6 @@
 """Names the op and the user's line behind each equation of a traced function."""
 
+import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -13,6 +14,7 @@ from jaxops._base import compat
 _LIBRARIES = {"jax", "jaxlib", "flax", "haiku", "optax", "equinox"}
 _OWN = str(PurePath(__file__).parent.parent)
 _STANDARD_LIBRARY = PurePath(sysconfig.get_path("stdlib"))
+_TAG = re.compile(r"(?P<op>jaxops[. ].+?)(\[\w+\])?")
 _INCIDENTAL = {"convert_element_type", "broadcast_in_dim", "reshape", "transpose", "squeeze"}
 
 NAMESAKES = (
@@ -61,16 +63,21 @@ def _library_function(equation: Any) -> str | None:
         name, file = compat.origin(inner)
         if equation.primitive.name not in ("jit", "custom_jvp_call", "custom_vjp_call"):
             return None
-        if _is_own(file) and equation.primitive.name == "jit" and "_report" not in file:
-            return f"jaxops.{equation.params['name']}"
         # A framework's jit wraps the user's own code, and a custom derivative is one op.
         if _is_jax(file) or equation.primitive.name != "jit":
             return name.lstrip("_")
     return None
 
 
+def _tagged_op(equation: Any) -> str | None:
+    """The outermost of our ops that an equation belongs to, from its named scope."""
+    tags = (_TAG.fullmatch(scope) for scope in compat.scopes(equation))
+    return next((tag["op"] for tag in tags if tag), None)
+
+
 def site_of(equation: Any, function: str | None = None) -> Site:
-    op, source = function or equation.primitive.name, ""
+    tagged = _tagged_op(equation)
+    op, source = tagged or function or equation.primitive.name, ""
     for file, name, line in compat.frames(equation):  # the innermost first
         if not _is_library(file):
             # IPython names a cell's file after its hash.
@@ -78,17 +85,16 @@ def site_of(equation: Any, function: str | None = None) -> Site:
             source = f"{name.replace('.<locals>', '') if cell else PurePath(file).name}:{line}"
             break
         owner = name.removesuffix(".__call__")
-        if owner in LEANER and not op.startswith("jaxops."):
+        if owner in LEANER and not tagged:
             op = owner
-        elif owner == "quantized_product":
-            op = "jaxops quantised layer"
     return Site(op, source)
 
 
 def sites(jaxpr: Any) -> Iterator[tuple[Any, Site]]:
     """Each op's traceback, which the equations of its backward pass inherit, with its site."""
     for equation in sorted(jaxpr.eqns, key=lambda e: e.primitive.name not in _INCIDENTAL):
-        function, inner = _library_function(equation), list(jaxprs_in_params(equation.params))
+        function = _tagged_op(equation) or _library_function(equation)
+        inner = list(jaxprs_in_params(equation.params))
         if compat.is_checkpoint(equation):
             function = "checkpoint"
         if function is None and inner and _has_user_code(equation):

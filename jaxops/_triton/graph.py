@@ -54,7 +54,7 @@ class _Marking(XlaBackend):
     def index(self) -> Array:
         return self.position
 
-    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
+    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         return tuple(map(_sum, terms))
 
     def nonzero_sum(self, term: Array) -> Array:
@@ -109,7 +109,7 @@ def trace(fusion: Fusion, arrays: Values) -> dict[str, Node]:
     def formula(position: Array, *elements: Array) -> list[Array]:
         values = {name: jnp.float32(value) for name, value in fusion.constants.items()}
         backend = _Marking(fusion.shape(arrays), fusion.axes, position=position)
-        results = fusion.formula(backend, values | dict(zip(arrays, elements, strict=True)))
+        results = fusion.formula(backend, **values | dict(zip(arrays, elements, strict=True)))
         return [results[name] for name in fusion.outputs]
 
     dtypes = [jnp.int32, *(jnp.float32 if is_float(a) else a.dtype for a in arrays.values())]

@@ -17,6 +17,7 @@ from jax import Array
 from jaxops._base.dtypes import cast
 from jaxops._base.shapes import sum_to_shape
 from jaxops._formula.fusion import Fusion, Values
+from jaxops._triton.config import Config
 from jaxops._triton.source import Kernel, generate
 
 POINTEES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "int32": "i32", "int8": "i8"}
@@ -48,17 +49,15 @@ def _interpret(kernel: Kernel, *operands: Any) -> list[np.ndarray]:
         return [r.astype(o.dtype) for r, o in zip(results, kernel.outputs.values(), strict=True)]
 
 
-def launch(fusion: Fusion, arrays: Values, interpret: bool, device: Any) -> dict[str, Array]:
+def launch(fusion: Fusion, arrays: Values, config: Config, interpret: bool) -> dict[str, Array]:
     """``evaluate(fusion, arrays)`` for matrices whose rows are reduced."""
-    kernel = generate(fusion, arrays)
+    kernel = generate(fusion, arrays, config)
     operands = [cast(a, jnp.int8) if a.dtype == jnp.bool_ else a for a in arrays.values()]
     types = list(kernel.outputs.values())
     if interpret:
         results = jax.pure_callback(functools.partial(_interpret, kernel), types, *operands)
     else:
-        # Left out, jax-triton asks the first card that is present, which is how AMD's are found.
-        digits = str(getattr(device, "compute_capability", "")).replace(".", "")
-        capability = int(digits) if digits.isdigit() else None
+        capability = config.compute_capability
         results = jax_triton.triton_call(
             *operands,
             kernel=jitted(kernel.source),

@@ -17,11 +17,8 @@ import jax.numpy as jnp
 from jaxops._base.dtypes import is_float
 from jaxops._base.shapes import Shape
 from jaxops._formula.fusion import Fusion, Values
+from jaxops._triton.config import Config
 from jaxops._triton.graph import Node, trace
-
-WIDEST_RESIDENT = 8192
-_TILE = 4096  # elements, unless one resident row has more
-_ROWS_PER_PARTIAL_SUM = 32
 
 
 class Kernel(NamedTuple):
@@ -46,12 +43,14 @@ def _reductions(nodes: list[Node]) -> list[Node]:
 
 
 class _Writer:
-    def __init__(self, arrays: Values, shape: Shape, sums_columns: bool) -> None:
+    def __init__(self, arrays: Values, shape: Shape, sums_columns: bool, config: Config) -> None:
         self.arrays, (self.height, self.width) = arrays, shape
-        self.streams = self.width > WIDEST_RESIDENT
-        together = _ROWS_PER_PARTIAL_SUM if sums_columns else 1
-        self.columns = _TILE // together if self.streams else 1 << (self.width - 1).bit_length()
-        self.rows = max(_TILE // self.columns, 1)
+        self.streams = self.width > config.widest_held_row
+        together = config.rows_per_partial_sum if sums_columns else 1
+        self.columns = (
+            config.tile_elements // together if self.streams else 1 << (self.width - 1).bit_length()
+        )
+        self.rows = max(config.tile_elements // self.columns, 1)
         self.steps = max(together // self.rows, 1)
         self.tile = f"({self.rows}, {self.columns})"
         self.lines: list[str] = []
@@ -126,7 +125,7 @@ class _Writer:
         self.write(f"tl.store({place}, {code}, column < {self.width})")
 
 
-def generate(fusion: Fusion, arrays: Values) -> Kernel:
+def generate(fusion: Fusion, arrays: Values, config: Config) -> Kernel:
     height, width = shape = fusion.shape(arrays)
     terms, outputs = trace(fusion, arrays), dict(fusion.outputs)
     whole = [name for name, output in outputs.items() if output.shape == shape]
@@ -136,7 +135,7 @@ def generate(fusion: Fusion, arrays: Values) -> Kernel:
         if n not in whole and o.shape[1] == 1
     }
     by_column = [name for name in outputs if name not in whole and name not in by_row]
-    kernel = _Writer(arrays, shape, bool(by_column))
+    kernel = _Writer(arrays, shape, bool(by_column), config)
     programs = -(-height // (kernel.rows * kernel.steps))
 
     kernel.write(

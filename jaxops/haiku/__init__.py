@@ -4,6 +4,7 @@ The layers here replace their namesakes, and every other name is Haiku's own.
 """
 
 from jaxops._base.extras import import_extra
+from jaxops._base.public import adopt
 from jaxops.layers.shell import forwarding
 
 __getattr__ = forwarding(__name__, import_extra("haiku", "haiku", __name__))
@@ -27,3 +28,5 @@ __all__ = [
     "MaxPool", "QuantizedConv1D", "QuantizedConv2D", "QuantizedConv3D", "QuantizedLinear",
     "Quantizer", "RMSNorm", "calibrate", "dropout", "max_pool",
 ]  # fmt: skip
+
+adopt(__name__, __all__)

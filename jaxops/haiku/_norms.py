@@ -9,9 +9,9 @@ from jax import Array
 from jaxops._base.checks import broadcasts_to
 from jaxops._base.shapes import Shape
 from jaxops.haiku._base import Chooses
-from jaxops.layers.norms import along, distinct_axes, normalize
+from jaxops.layers.norms import distinct_axes, normalize
 from jaxops.layers.shell import real_floats, spelled_out
-from jaxops.vjp.norm.norms import batch_layout, group_layout, row_layout
+from jaxops.vjp.norm.layout import along, batch_layout, group_layout, row_layout
 
 
 def _serves(layer: Any, x: Array, **passed: Any) -> bool:

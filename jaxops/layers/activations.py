@@ -1,7 +1,7 @@
 """The ops whose namesakes Flax exports beside its layers."""
 
-from jaxops.vjp.elementwise.activations import gelu, hard_silu, silu
-from jaxops.vjp.elementwise.math import celu, elu, log_sigmoid, selu, sigmoid, softplus, tanh
+from jaxops.vjp.elementwise.activations import celu, elu, log_sigmoid, selu, sigmoid, softplus, tanh
+from jaxops.vjp.elementwise.gated_activations import gelu, hard_silu, silu
 from jaxops.vjp.elementwise.piecewise import hard_sigmoid, hard_tanh, leaky_relu, relu, relu6
 from jaxops.vjp.softmax import log_softmax, softmax
 

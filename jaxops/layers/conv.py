@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.checks import reject
-from jaxops._base.windows import Slide, slides
+from jaxops._base.windows import WindowAxis, window_geometry
 from jaxops.layers.shell import choices, real_floats
 from jaxops.vjp.spatial.conv import conv
 
@@ -41,20 +41,20 @@ def serves_flax(layer: Any, x: Array) -> bool:
 def flax_conv(layer: Any, x: Array, kernel: Array, bias: Array | None) -> Array:
     padding, dilation = layer.padding, layer.kernel_dilation
     if isinstance(padding, str) and padding in (*_PAD_MODES, "CAUSAL"):
-        geometry = slides("conv", "x", x.shape, window_of(layer), 1, 0, dilation, True)
+        geometry = window_geometry("conv", "x", x.shape, window_of(layer), 1, 0, dilation, True)
         x, padding = _flax_padding(x, padding, geometry)
     geometry_options = {"strides": layer.strides, "padding": padding, "dilation": dilation}
     groups = layer.feature_group_count
     return conv(x, kernel, bias, groups=groups, **geometry_options, **choices(layer))
 
 
-def _flax_padding(x: Array, name: str, geometry: tuple[Slide, ...]) -> tuple[Array, Any]:
+def _flax_padding(x: Array, name: str, geometry: tuple[WindowAxis, ...]) -> tuple[Array, Any]:
     """``x`` with any padding that is not zeros, and the zeros left for the op to add."""
     if name == "CAUSAL":
         if len(geometry) != 1:
             reject("conv", "padding", f"other than causal for {len(geometry)} axes", repr(name))
         return x, [(geometry[0].span - 1, 0)]
     widths = [(0, 0)] * x.ndim
-    for slide in geometry:
-        widths[slide.axis] = ((slide.span - 1) // 2, slide.span // 2)
+    for side in geometry:
+        widths[side.axis] = ((side.span - 1) // 2, side.span // 2)
     return jnp.pad(x, widths, _PAD_MODES[name]), "VALID"

@@ -14,9 +14,10 @@ from jax import Array
 from jaxops._base.checks import as_axes, as_int, reject
 from jaxops._base.dtypes import widen
 from jaxops._base.options import check_choice, wants_autodiff
-from jaxops.layers.norms import along
+from jaxops._base.public import public
 from jaxops.layers.shell import choices
-from jaxops.vjp.elementwise.quantize import codes, lsq_quantize, with_slope_of
+from jaxops.vjp.elementwise.quantize import codes, lsq_quantize, straight_through
+from jaxops.vjp.norm.layout import along
 
 SMALLEST_STEP = 2.0**-40  # its square, which autodiff divides by, is still a normal float32
 _MAGNITUDE_OF_ZEROS = 2.0**-10  # about one optimiser step, so that zeros can leave their code
@@ -24,6 +25,7 @@ _MAGNITUDE_OF_ZEROS = 2.0**-10  # about one optimiser step, so that zeros can le
 Rounder = Callable[[Array], Array]
 
 
+@public
 class Integers(NamedTuple):
     """``(values - zero_point) * scale`` is the fake-quantised array. The three broadcast."""
 
@@ -35,6 +37,7 @@ class Integers(NamedTuple):
         return (self.values.astype(np.float32) - self.zero_point) * self.scale
 
 
+@public
 @dataclass(frozen=True)
 class LSQ:
     """How one array is quantised.
@@ -116,11 +119,11 @@ def initial_parameters(lsq: LSQ, x: Array, axis: int = -1) -> dict[str, Array]:
 def usable(lsq: LSQ, step: Array, zero_point: Array | None = None) -> tuple[Array, Array]:
     """A positive step and a zero point on the grid, wherever the optimiser took the parameters."""
     size = jnp.abs(widen(step))
-    size = with_slope_of(size, jnp.maximum(size, SMALLEST_STEP))
+    size = straight_through(size, jnp.maximum(size, SMALLEST_STEP))
     if zero_point is None:
         return size, jnp.zeros((), size.dtype)
     zero_point = widen(jnp.asarray(zero_point))
-    return size, with_slope_of(zero_point, jnp.clip(jnp.round(zero_point), lsq.qmin, lsq.qmax))
+    return size, straight_through(zero_point, jnp.clip(jnp.round(zero_point), lsq.qmin, lsq.qmax))
 
 
 def rounder(quantizer: Any, parameters: Mapping[str, Array], example_rank: int) -> Rounder:
@@ -167,9 +170,9 @@ def quantized_product(
     def rounded_product(x: Array, kernel: Array) -> Array:
         return product(round_x(x), round_kernel(kernel))
 
-    if wants_autodiff(layer.implementation):
-        return rounded_product(x, kernel)
-    return jax.checkpoint(rounded_product)(x, kernel)
+    plain = wants_autodiff(layer.implementation)
+    with jax.named_scope("jaxops quantised layer"):
+        return (rounded_product if plain else jax.checkpoint(rounded_product))(x, kernel)
 
 
 def product_choices(layer: Any) -> dict[str, Any]:

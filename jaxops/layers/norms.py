@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxops._base.checks import as_axes
-from jaxops._base.shapes import Shape, with_rank
+from jaxops._base.shapes import with_rank
 from jaxops.layers.shell import choices, real_floats
-from jaxops.vjp.norm.norms import apply_norm, batch_layout, group_layout, row_layout
-from jaxops.vjp.norm.rules import Layout
+from jaxops.vjp.norm.layout import Layout, along, batch_layout, group_layout, row_layout
+from jaxops.vjp.norm.norms import apply_norm
 
 
 def distinct_axes(op: str, axes: Any, x: Array) -> tuple[int, ...]:
@@ -20,11 +20,6 @@ def distinct_axes(op: str, axes: Any, x: Array) -> tuple[int, ...]:
         return tuple(range(-x.ndim, 0)[axes])
     listed = axes if isinstance(axes, Iterable) else [axes]
     return tuple(sorted({as_axes(op, axis, x)[0] for axis in listed}))
-
-
-def along(shape: Shape, axes: tuple[int, ...]) -> Shape:
-    """``shape`` with ones outside ``axes``."""
-    return tuple(size if axis in axes else 1 for axis, size in enumerate(shape, -len(shape)))
 
 
 def normalize(
@@ -36,7 +31,7 @@ def normalize(
     )
     # Rounding inside the op keeps the array that it saves the one that the next layer gets.
     layout = layout._replace(dtype=None if dtype is None else np.dtype(jnp.result_type(dtype)))
-    return apply_norm(layer._op, x, scale, bias, epsilon, layout, **choices(layer))
+    return apply_norm(layer._op, jnp.asarray(x), scale, bias, epsilon, layout, **choices(layer))
 
 
 def serves_flax(layer: Any, x: Array, mask: Array | None) -> bool:

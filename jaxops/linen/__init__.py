@@ -4,6 +4,7 @@ The layers and activations here replace their namesakes, and every other name is
 """
 
 from jaxops._base.extras import import_extra
+from jaxops._base.public import adopt
 from jaxops.layers.shell import forwarding
 
 __getattr__ = forwarding(__name__, import_extra("flax.linen", "flax", __name__))
@@ -18,3 +19,5 @@ __all__ = [
     "LSQ", "MLP", "BatchNorm", "Conv", "Dropout", "GatedMLP", "GroupNorm", "LayerNorm",
     "QuantizedConv", "QuantizedDense", "Quantizer", "RMSNorm", "calibrate", "max_pool",
 ]  # fmt: skip
+
+adopt(__name__, __all__)

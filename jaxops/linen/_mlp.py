@@ -7,8 +7,8 @@ from jax import Array
 
 from jaxops.layers.mlp import project_down
 from jaxops.linen._layers import Chooses, kernel_and_bias
-from jaxops.vjp.dense.fused import Activation
-from jaxops.vjp.elementwise.activations import gelu, silu
+from jaxops.vjp.dense.activation import Activation
+from jaxops.vjp.elementwise.gated_activations import gelu, silu
 
 
 class _DenseParameters(linen.Dense):

@@ -8,8 +8,8 @@ from jax import Array
 from jaxops.layers.mlp import project_down
 from jaxops.layers.shell import choose
 from jaxops.nnx._layers import value_of
-from jaxops.vjp.dense.fused import Activation
-from jaxops.vjp.elementwise.activations import gelu, silu
+from jaxops.vjp.dense.activation import Activation
+from jaxops.vjp.elementwise.gated_activations import gelu, silu
 
 
 class _Block(nnx.Module):

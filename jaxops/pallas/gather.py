@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._base.windows import Geometry, WindowAxis
 from jaxops._formula.fusion import Fusion, evaluate
+from jaxops.pallas.config import Config
 from jaxops.pallas.kernel import call_kernel
 from jaxops.pallas.tiles import Tile
 from jaxops.pallas.tiling import Tiling, check_indexable, plan_rows
@@ -23,7 +25,7 @@ _UNROLL_LIMIT = 9
 
 
 def gather_windows(
-    fusion: Fusion, arrays: Mapping[str, Array], interpret: bool
+    fusion: Fusion, arrays: Mapping[str, Array], config: Config, interpret: bool
 ) -> dict[str, Array]:
     """From ``g`` and ``codes`` of shape ``(..., windows, 1, C)`` to ``(..., 1, positions, C)``."""
     ((name, output),) = fusion.outputs.items()
@@ -35,7 +37,7 @@ def gather_windows(
         )
         for key in ("g", "codes")
     )
-    tiling = plan_rows(rows, channels, output.dtype.itemsize)
+    tiling = plan_rows(rows, channels, output.dtype.itemsize, config)
     if (done := tiling.covered_rows) == 0:
         return evaluate(fusion, arrays)
     check_indexable(tiling.blocks * positions, windows)
@@ -60,7 +62,7 @@ def gather_windows(
 
 
 def _block(
-    slides: Any,
+    geometry: Geometry,
     tiling: Tiling,
     dtype: Any,
     interpret: bool,
@@ -71,13 +73,13 @@ def _block(
 ) -> None:
     number, position = _divide(lax.axis_index(_GRID), positions)
     rows = number if tiling.tile_rows == 1 else jax.ds(number * tiling.tile_rows, tiling.tile_rows)
-    count = math.prod(map(_candidates, slides))
+    count = math.prod(map(_candidates, geometry))
 
     def write(width: int, start: Any) -> None:
         tile, columns = Tile(tiling, width, interpret), jax.ds(start, width)
 
         def add(candidate: Any, total: Array) -> Array:
-            window, tap = _covering(slides, position, jnp.int32(candidate))
+            window, tap = _covering(geometry, position, jnp.int32(candidate))
             index = (rows, window, columns)
             won = tile.load(codes_ref, index).astype(jnp.int32) == tile.spread(tap)
             return total + jnp.where(won, tile.load(g_ref, index).astype(dtype), 0)
@@ -95,27 +97,27 @@ def _block(
             )
 
 
-def _candidates(slide: Any) -> int:
+def _candidates(side: WindowAxis) -> int:
     """How many taps along an axis may land on one position."""
-    return -(-slide.window // slide.stride) if slide.dilation == 1 else slide.window
+    return -(-side.window // side.stride) if side.dilation == 1 else side.window
 
 
-def _covering(slides: Any, position: Array, candidate: Array) -> tuple[Array, Array]:
+def _covering(geometry: Geometry, position: Array, candidate: Array) -> tuple[Array, Array]:
     """A window, and its tap that lies on ``position``; the tap is -1 if there is none."""
     window, tap, is_tap = jnp.int32(0), jnp.int32(0), jnp.bool_(True)
     windows = taps = 1
-    for slide in reversed(slides):
-        position, coordinate = _divide(position, slide.size)
-        candidate, along = _divide(candidate, _candidates(slide))
-        padded = coordinate + slide.before
-        if slide.dilation == 1:
-            along = along * slide.stride + _divide(padded, slide.stride)[1]
-        origin = padded - along * slide.dilation
-        step, offset = _divide(jnp.maximum(origin, 0), slide.stride)
-        is_tap &= (origin >= 0) & (offset == 0) & (step < slide.outputs) & (along < slide.window)
-        window += jnp.minimum(step, slide.outputs - 1) * windows
+    for side in reversed(geometry):
+        position, coordinate = _divide(position, side.size)
+        candidate, along = _divide(candidate, _candidates(side))
+        padded = coordinate + side.before
+        if side.dilation == 1:
+            along = along * side.stride + _divide(padded, side.stride)[1]
+        origin = padded - along * side.dilation
+        step, offset = _divide(jnp.maximum(origin, 0), side.stride)
+        is_tap &= (origin >= 0) & (offset == 0) & (step < side.outputs) & (along < side.window)
+        window += jnp.minimum(step, side.outputs - 1) * windows
         tap += along * taps
-        windows, taps = windows * slide.outputs, taps * slide.window
+        windows, taps = windows * side.outputs, taps * side.window
     return window, jnp.where(is_tap, tap, jnp.int32(-1))
 
 

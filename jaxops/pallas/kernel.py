@@ -202,7 +202,7 @@ class _Rows:
             values = self.in_registers[segment]
         else:
             values = self.in_registers[segment] = self._load(segment, start)
-        return block.fusion.formula(TileBackend(tile, start, list(self.known)), values)
+        return block.fusion.formula(TileBackend(tile, start, list(self.known)), **values)
 
     def _load(self, segment: Segment, start: Any) -> dict[str, Array]:
         block, tile = self.block, self.block.tile(segment)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._formula.fusion import Fusion, Values, XlaBackend, evaluate, negligible
+from jaxops._formula.fusion import Fusion, XlaBackend, evaluate, negligible
 from jaxops.pallas.tiles import Tile
 
 
@@ -49,7 +49,7 @@ class TileBackend:
     def index(self) -> Array:
         return self.tile.index() + self.start
 
-    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
+    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         return self._answer(SUM, terms)
 
     def nonzero_sum(self, term: Array) -> Array:
@@ -70,6 +70,9 @@ class TileBackend:
         negative = jnp.where(whole, jnp.where(odd, -magnitude, magnitude), jnp.nan)
         return jnp.where(base < 0, negative, magnitude)
 
+    def with_slope(self, value: Array, x: Array, slope: Any) -> Array:
+        return value  # A kernel is differentiated through its formula in XLA.
+
     def _answer(self, reduction: Reduction, terms: tuple[Array, ...]) -> tuple[Array, ...]:
         if not self.known:
             raise Pending(reduction, terms)
@@ -77,12 +80,12 @@ class TileBackend:
 
 
 @dataclass(frozen=True)
-class _Census(XlaBackend):
+class _Recorder(XlaBackend):
     """Notes the reductions that a formula asks for."""
 
     found: list[tuple[Reduction, int]] = field(default_factory=list)
 
-    def sum(self, *terms: Array, simple: int = 0) -> tuple[Array, ...]:
+    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         self.found.append((SUM, len(terms)))
         return super().sum(*terms)
 
@@ -101,8 +104,8 @@ def reductions(fusion: Fusion, arrays: Mapping[str, Array]) -> list[tuple[Reduct
     """The kind and the number of terms of each reduction in the formula."""
     found: list[tuple[Reduction, int]] = []
 
-    def formula(backend: Any, values: Values) -> Mapping[str, Array]:
-        return fusion.formula(_Census(backend.shape, backend.axes, found=found), values)
+    def formula(backend: Any, **values: Array) -> Mapping[str, Array]:
+        return fusion.formula(_Recorder(backend.shape, backend.axes, found=found), **values)
 
     jax.eval_shape(functools.partial(evaluate, replace(fusion, formula=formula)), arrays)
     return found

@@ -4,20 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from jaxops._base.dtypes import is_float
-from jaxops._dispatch.devices import shared_memory_bytes
 from jaxops._formula.fusion import Fusion, Values
+from jaxops.pallas.config import Config
 
-THREADS = 128  # one warpgroup per block
+THREADS = 128  # A block is one warpgroup.
 WARP = 32
-VECTOR_BYTES = 16  # the widest load
-BLOCK_ELEMENTS = 2048  # of an elementwise kernel
-REGISTER_VALUES = 128  # what a thread holds of a row at once, of its 255 registers
-STREAM_VALUES = 32  # per thread, array and step, of a row too wide for that
-ROWS_PER_PARTIAL_SUM = 32  # keeps the partial sums of a column small beside the matrix
-LOADS = 32  # per thread and array, at once
-# Of an H100:
-MIN_BLOCKS = 132  # one per SM
-L2_BYTES = 50 * 2**20
+VECTOR_BYTES = 16  # This is the widest load.
 
 
 class Unservable(ValueError):
@@ -38,7 +30,7 @@ class Segment:
     width: int
     repeats: int = 1
     skip: int = 0
-    shared: bool = False  # kept in shared memory between passes
+    shared: bool = False  # It stays in shared memory between passes.
 
 
 @dataclass(frozen=True)
@@ -46,11 +38,11 @@ class Tiling:
     rows: int
     width: int
     threads_per_row: int
-    vector: int  # consecutive elements per thread and load
+    vector: int  # A thread loads this many consecutive elements at once.
     segments: tuple[Segment, ...]
     tiles_per_block: int = 1
-    run: int = 0  # if set, the matrix is one column, and a tile is a run of this many elements
-    reread_bytes: int = 0  # what later passes find neither in shared memory nor in the L2 cache
+    run: int = 0  # If set, the matrix is one column, and a tile is a run of this many elements.
+    reread_bytes: int = 0  # Later passes find these neither in shared memory nor in the L2 cache.
 
     @classmethod
     def flat(cls, size: int, run: int) -> "Tiling":
@@ -69,18 +61,18 @@ class Tiling:
         return self.blocks * self.tile_rows * self.tiles_per_block
 
 
-def plan(fusion: Fusion, arrays: Values, passes: int) -> Tiling:
+def plan(fusion: Fusion, arrays: Values, passes: int, config: Config) -> Tiling:
     rows, width = fusion.shape(arrays)
     wide = [array for array in arrays.values() if array.shape[1] == width]
     column_sums = [o for o in fusion.outputs.values() if o.shape[0] == 1 < rows and o.shape[1] > 1]
     narrowest = min(p.dtype.itemsize for p in (*wide, *fusion.outputs.values()) if is_float(p))
     live_arrays = len(wide) + len(column_sums)
-    tiling = plan_rows(rows, width, narrowest, live_arrays)
-    if column_sums and tiling.blocks < MIN_BLOCKS * ROWS_PER_PARTIAL_SUM:
+    tiling = plan_rows(rows, width, narrowest, config, live_arrays)
+    if column_sums and tiling.blocks < config.min_blocks * config.rows_per_partial_sum:
         # Each row of a tile has partial sums of its own, so with few rows take them one by one.
-        tiling = plan_rows(rows, width, narrowest, live_arrays, share_blocks=False)
+        tiling = plan_rows(rows, width, narrowest, config, live_arrays, share_blocks=False)
     if column_sums:
-        most = min(ROWS_PER_PARTIAL_SUM, tiling.blocks // MIN_BLOCKS)
+        most = min(config.rows_per_partial_sum, tiling.blocks // config.min_blocks)
         tiling = replace(tiling, tiles_per_block=max(most, 1))
 
     streamed, *others = tiling.segments
@@ -91,25 +83,31 @@ def plan(fusion: Fusion, arrays: Values, passes: int) -> Tiling:
     revisited, again = partial_sums, 2 * partial_sums
     if passes > 1:
         step_bytes = streamed.width * sum(a.dtype.itemsize for a in wide if a.shape[0] == rows)
-        held = min(streamed.repeats, shared_memory_bytes() // step_bytes)
-        held -= streamed.repeats - held == 1  # a single step would count as held in registers
+        held = min(streamed.repeats, config.shared_memory_bytes // step_bytes)
+        if streamed.repeats - held == 1:
+            held -= 1  # A segment of a single step would count as held in registers.
         segments = [replace(streamed, repeats=held, shared=True)]
         if rest := streamed.repeats - held:
             segments.append(Segment(held * streamed.width, streamed.width, rest))
         tiling = replace(tiling, segments=(*segments, *others))
         revisited, again = revisited + rest * step_bytes, again + (passes - 1) * rest * step_bytes
     # Either way an SM runs one block: its shared memory is full, or there are no more blocks.
-    cached = min(tiling.blocks, MIN_BLOCKS) * revisited <= L2_BYTES
+    cached = min(tiling.blocks, config.min_blocks) * revisited <= config.l2_bytes
     return replace(tiling, reread_bytes=0 if cached else again * tiling.covered_rows)
 
 
 def plan_rows(
-    rows: int, width: int, itemsize: int, live_arrays: int = 2, share_blocks: bool = True
+    rows: int,
+    width: int,
+    itemsize: int,
+    config: Config,
+    live_arrays: int = 2,
+    share_blocks: bool = True,
 ) -> Tiling:
     check_indexable(rows, width)
     # A load must be aligned, and every row starts a multiple of the width into the array.
     vector = math.gcd(width, VECTOR_BYTES // itemsize)
-    budget = REGISTER_VALUES // max(live_arrays, 2)
+    budget = config.register_values // max(live_arrays, 2)
 
     # Rows that one warp can hold share a block; their sums then need no shared memory.
     threads = min(WARP, 2 ** ((width // vector).bit_length() - 1))
@@ -120,8 +118,8 @@ def plan_rows(
             vector //= 2
 
     # Every load has an address register of its own, so narrow ones leave room for fewer values.
-    in_registers = width <= threads * min(budget, LOADS * vector)
-    step = min(STREAM_VALUES // (2 if live_arrays > 3 else 1), LOADS // 2 * vector)
+    in_registers = width <= threads * min(budget, config.loads * vector)
+    step = min(config.stream_values // (2 if live_arrays > 3 else 1), config.loads // 2 * vector)
     segments = _segments(width, threads * vector, None if in_registers else threads * step)
     return Tiling(rows, width, threads, vector, segments)
 

@@ -22,7 +22,7 @@ def check_op(
     batched: Sequence[int] = (0,),
     skip: Collection[str] = (),
 ) -> tuple[str, ...]:
-    """Check the reverse-mode gradients of ``function(*args)``, alone and under transformations.
+    """Check the derivatives of ``function(*args)``, alone and under transformations.
 
     Args:
         function: takes arrays, and returns an array or a pytree of arrays.
@@ -35,7 +35,8 @@ def check_op(
 
     Returns:
         The names of the checks that ran. Those for sharding need a batch that two or more of the
-        present devices can share evenly.
+        present devices can share evenly. Forward mode is checked unless the function holds a bare
+        ``jax.custom_vjp``, which has none.
 
     Raises:
         AssertionError: with one entry for each check that failed.

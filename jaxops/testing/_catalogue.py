@@ -1,7 +1,6 @@
 """Turns the samples in the op records into subjects for the checks."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,10 +14,6 @@ from jaxops.vjp.core.record import OPS, Draw, Op
 SMALL = {"batch": 4, "features": 32}
 # Enough for several blocks of every kernel, with rows and columns left over.
 RAGGED = {"batch": 36, "features": 136}
-
-
-def public_function(op: Op) -> Callable[..., Any]:
-    return getattr(importlib.import_module("jaxops"), op.name)
 
 
 def variants() -> Iterator[tuple[Op, int, str]]:
@@ -43,7 +38,7 @@ def subject_for(
     def positional(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: function(**{**arguments, **dict(zip(draws, args, strict=True))})
 
-    ours = functools.partial(public_function(op), residual=residual, implementation=implementation)
+    ours = functools.partial(op.function, residual=residual, implementation=implementation)
     return Subject(
         positional(ours),
         positional(op.stock),
@@ -61,4 +56,6 @@ def draw_array(draw: Draw, sizes: Mapping[str, int], random: np.random.Generator
     if draw.kind == "bool":
         return jnp.asarray(random.random(shape) < 0.7)
     values = np.asarray(random.uniform(draw.low, draw.high, shape))
+    if draw.nans:
+        values[random.random(shape) < draw.nans] = np.nan
     return jnp.asarray(values.astype(np.float32 if draw.kind == "float" else np.int32))

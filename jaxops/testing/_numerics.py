@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.test_util import check_grads
 
-from jaxops._dispatch.choice import interpret_forward
+from jaxops._dispatch.run import interpret_forward
 from jaxops.testing._subject import (
     Arguments,
     Function,
@@ -76,6 +76,5 @@ def finite_differences(subject: Subject) -> None:
         args = as_dtype(subject.args, jnp.float64)
         function = subject.of_floats(lambda *args: finite(subject.function(*args)), args)
         floats = tuple(args[position] for position in subject.floats)
-        check_grads(
-            jax.jit(function), floats, order=2, modes=["rev"], eps=1e-6, atol=1e-6, rtol=1e-6
-        )
+        modes = ["fwd", "rev"] if subject.has_forward_mode else ["rev"]
+        check_grads(jax.jit(function), floats, order=2, modes=modes, eps=1e-6, atol=1e-6, rtol=1e-6)

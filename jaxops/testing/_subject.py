@@ -55,6 +55,14 @@ class Subject:
         """What ``differentiate(loss)`` should return."""
         return jax.jit(self.differentiate(lambda *args: score(self.reference(*args))))
 
+    @functools.cached_property
+    def has_forward_mode(self) -> bool:
+        """A bare ``jax.custom_vjp`` has none, and leaves a primitive that cannot be evaluated."""
+        function = self.of_floats(self.function, self.args)
+        floats = [self.args[position] for position in self.floats]
+        program = jax.make_jaxpr(lambda *floats: jax.jvp(function, floats, floats))(*floats)
+        return "custom_lin[" not in str(program)
+
     def of_floats(self, function: Function, args: Arguments) -> Function:
         """``function`` of the floating arguments alone, with the others fixed at ``args``."""
 

@@ -19,6 +19,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
         _transformations.scan,
         _transformations.checkpoint,
         _transformations.second_order,
+        _transformations.forward_mode,
         _transformations.export,
         _sharding.auto_sharding,
         _sharding.explicit_sharding,

@@ -1,6 +1,5 @@
 """Checks that JAX's transformations leave the gradients as they are."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,6 +9,8 @@ from jax import Array, lax
 
 from jaxops._base.dtypes import is_float
 from jaxops.testing._subject import Function, NotApplicable, Subject, assert_close, score
+
+_ORIGIN = np.zeros(2, np.float32)
 
 
 def eager(subject: Subject) -> None:
@@ -100,26 +101,62 @@ def checkpoint(subject: Subject) -> None:
     subject.expect(jax.jit(under_each_policy)(*subject.args), expected, "checkpoint")
 
 
-def second_order(subject: Subject) -> None:
-    """``jax.hessian`` and reverse over reverse, in a random plane through the sample."""
+def _in_a_plane(subject: Subject, function: Function) -> Function:
+    """The score of ``function`` in a random plane through the sample, which is at its origin."""
     random = np.random.default_rng(7412)
     floats = [subject.args[position] for position in subject.floats]
     planes = [random.uniform(-1, 1, (*arg.shape, 2)).astype(np.float32) for arg in floats]
 
-    def in_plane(function: Function, point: Array) -> Array:
+    def in_plane(point: Array) -> Array:
         moved = (arg + (plane * point).sum(-1) for arg, plane in zip(floats, planes, strict=True))
         return score(subject.of_floats(function, subject.args)(*moved))
 
-    def hessians(point: Array) -> tuple[Array, ...]:
-        loss = functools.partial(in_plane, subject.function)
-        # Reverse over reverse serves any reference, be it a custom VJP itself.
-        source = subject.reference if subject.is_true_derivative else subject.function
-        expected = jax.jacrev(jax.grad(functools.partial(in_plane, source)))(point)
-        return jax.hessian(loss)(point), jax.jacrev(jax.grad(loss))(point), expected
+    return in_plane
 
-    forward, reverse, expected = jax.jit(hessians)(np.zeros(2, np.float32))
+
+def _expected_hessian(subject: Subject, point: Array) -> Array:
+    # Reverse over reverse serves any reference, be it a custom VJP itself.
+    source = subject.function if subject.error_bounds else subject.reference
+    return jax.jacrev(jax.grad(_in_a_plane(subject, source)))(point)
+
+
+def second_order(subject: Subject) -> None:
+    """``jax.hessian`` and reverse over reverse."""
+    loss = _in_a_plane(subject, subject.function)
+
+    def hessians(point: Array) -> tuple[Array, ...]:
+        reverse = jax.jacrev(jax.grad(loss))(point)
+        return jax.hessian(loss)(point), reverse, _expected_hessian(subject, point)
+
+    forward, reverse, expected = jax.jit(hessians)(_ORIGIN)
     assert_close(forward, expected, "jax.hessian", 1e-4)
     assert_close(reverse, expected, "reverse over reverse", 1e-4)
+
+
+def forward_mode(subject: Subject) -> None:
+    """``jvp`` by way of ``jacfwd``, ``linearize``, and either mode over forward mode."""
+    if not subject.has_forward_mode:
+        raise NotApplicable("the function has a custom VJP and no rule for forward mode")
+    loss = _in_a_plane(subject, subject.function)
+
+    def derivatives(point: Array) -> tuple[dict[str, Array], ...]:
+        first = {
+            "jacfwd": jax.jacfwd(loss)(point),
+            "linearize": jax.vmap(jax.linearize(loss, point)[1])(jnp.eye(2, dtype=point.dtype)),
+            "expected": jax.grad(_in_a_plane(subject, subject.reference))(point),
+        }
+        second = {
+            "jvp of jvp": jax.jacfwd(jax.jacfwd(loss))(point),
+            "grad of jvp": jax.jacrev(jax.jacfwd(loss))(point),
+            "expected": _expected_hessian(subject, point),
+        }
+        return first, second
+
+    first, second = jax.jit(derivatives)(_ORIGIN)
+    for found, tolerance in ((first, max(1e-4, 8 * subject.tolerance())), (second, 1e-4)):
+        expected = found.pop("expected")
+        for name, got in found.items():
+            assert_close(got, expected, name, tolerance)
 
 
 def export(subject: Subject) -> None:

@@ -1,6 +1,7 @@
 """Softmax and log-softmax."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,29 +17,69 @@ from jaxops._base.checks import (
 )
 from jaxops._base.compat import EXTREMA_KEEP_NAN
 from jaxops._base.dtypes import cast, float_dtype
-from jaxops._base.options import wants_autodiff
-from jaxops._formula.fusion import Backend, Values
-from jaxops._formula.stable_math import below_infinity, select
-from jaxops.vjp.core.call import apply
-from jaxops.vjp.core.record import (
-    Call,
-    Draw,
-    Formula,
-    Math,
-    Op,
-    Residual,
-    Saved,
-    call_by_name,
-    fuse_forward,
-    reads,
-    register,
+from jaxops._dispatch.choice import (
+    WIDE_ROWS,
+    GpuKernels,
 )
-from jaxops.vjp.elementwise.rules import blocked
+from jaxops._formula.fusion import Backend, Runner, Values, evaluate, fuse
+from jaxops._formula.stable_math import (
+    below_infinity,
+    nonzero,
+    select,
+    zero_where,
+)
+from jaxops.vjp.core.apply import apply
+from jaxops.vjp.core.call import Call
+from jaxops.vjp.core.record import Draw, Math, Op, Residual, Saved, register
+
+Axes = tuple[int, ...]
+Formula = Callable[..., Array]
 
 
-def nonzero(total: Array) -> Array:
-    """A row's sum of weights as a divisor: a wholly masked row stays zero."""
-    return select(total == 0, 1, total)
+def softmax(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    residual: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """``y = exp(x) / sum(exp(x))`` over ``axis``, with gradient ``y * (g - sum(g * y))``.
+
+    Elements where ``where`` is false are left out and give 0. A row with nothing left, or nothing
+    but -inf, gives zeros and a zero gradient. Residuals: ``"output"``, ``"input"``.
+
+    >>> print(jaxops.softmax(jnp.zeros(3), where=jnp.array([True, True, False])))
+    [0.5 0.5 0. ]
+    """
+    return _apply(_SOFTMAX, x, axis, where, residual, implementation)
+
+
+def log_softmax(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    residual: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """``y = x - log(sum(exp(x)))`` over ``axis``, with gradient ``g - exp(y) * sum(g)``.
+
+    Elements where ``where`` is false are left out and give -inf. A row with nothing left, or
+    nothing but -inf, gives -inf and a zero gradient. Residuals: ``"output"``, ``"input"``.
+
+    >>> print(jaxops.log_softmax(jnp.array([0.0, -jnp.inf])))
+    [  0. -inf]
+    """
+    return _apply(_LOG_SOFTMAX, x, axis, where, residual, implementation)
+
+
+def _apply(
+    op: Op, x: ArrayLike, axis: Any, where: Any, residual: str | None, implementation: str | None
+) -> Array:
+    x = as_array(op.name, "x", x)
+    operands = {"x": x, "where": None if where is None else as_array(op.name, "where", where)}
+    return apply(op, operands, residual, implementation, axes=as_axes(op.name, axis, x))
 
 
 def _masked(x: Array, where: Array | None, fill: float) -> Array:
@@ -63,157 +104,133 @@ def _log_softmax(backend: Backend, x: Array, where: Array | None) -> Array:
     return _masked(shifted - jnp.log(backend.nonzero_sum(jnp.exp(shifted))), where, -jnp.inf)
 
 
-# With ``normalizes``, ``out`` need only be proportional to the probabilities. Normalising again
-# removes most of the error of a saved 16-bit output, and lets the input share the formula.
-def _softmax_gradient(backend: Backend, g: Array, out: Array, normalizes: bool) -> Array:
+def _softmax_gradient(backend: Backend, g: Array, weights: Array, normalize: bool) -> Array:
+    """With ``normalize``, ``weights`` need only be proportional to the probabilities."""
     # Each use of g has its own select: XLA would store a shared one.
-    weighted, *total = backend.sum(blocked(g * out, out == 0), *[out] * normalizes)
-    inverse = 1 / nonzero(total[0]) if normalizes else 1
-    return blocked(out * inverse * (g - weighted * inverse), out == 0)
+    weighted_g = zero_where(weights == 0, g * weights)
+    if not normalize:
+        return zero_where(weights == 0, weights * (g - backend.sum(weighted_g)[0]))
+    g_total, total = backend.sum(weighted_g, weights)
+    inverse = 1 / nonzero(total)
+    return zero_where(weights == 0, weights * inverse * (g - g_total * inverse))
 
 
-def _log_softmax_gradient(
-    backend: Backend, g: Array, out: Array, where: Array | None, normalizes: bool
+def _softmax_from_output(backend: Backend, g: Array, out: Array, is_narrow: bool) -> Array:
+    # Normalising again removes most of the error of a saved 16-bit output.
+    return _softmax_gradient(backend, g, out, normalize=is_narrow)
+
+
+def _softmax_from_input(backend: Backend, g: Array, x: Array, where: Array | None) -> Array:
+    return _softmax_gradient(backend, g, jnp.exp(_shifted(backend, x, where)), normalize=True)
+
+
+def _log_softmax_gradient(backend: Backend, g: Array, shifted: Array, where: Array | None) -> Array:
+    """``shifted`` is the output plus any number per row."""
+    g, weights = _masked(g, where, 0), jnp.exp(shifted)
+    total, g_total = backend.sum(weights, g)  # A total of 0 marks a row with nothing left.
+    return _masked(zero_where(total == 0, g - weights * (g_total / nonzero(total))), where, 0)
+
+
+def _log_softmax_from_output(
+    backend: Backend, g: Array, out: Array, where: Array | None, is_narrow: bool
 ) -> Array:
-    g, weights = _masked(g, where, 0), jnp.exp(out)
-    if not normalizes and EXTREMA_KEEP_NAN:
-        empty = backend.max(out) == -jnp.inf
-        return _masked(blocked(g - weights * backend.sum(g)[0], empty), where, 0)
-    total, g_total = backend.sum(weights, g)  # a total of 0 marks a row with nothing left
-    return _masked(blocked(g - weights * (g_total / nonzero(total)), total == 0), where, 0)
+    if is_narrow or not EXTREMA_KEEP_NAN:
+        return _log_softmax_gradient(backend, g, out, where)
+    g, empty = _masked(g, where, 0), backend.max(out) == -jnp.inf
+    return _masked(zero_where(empty, g - jnp.exp(out) * backend.sum(g)[0]), where, 0)
 
 
-def _declare(
-    name: str, value: Formula, from_output: Formula, from_input: Formula, math: Math
-) -> Op:
-    def arrays(values: Values) -> dict[str, Array]:
-        return {key: values[key] for key in ("x", "where") if values[key] is not None}
+def _log_softmax_from_input(backend: Backend, g: Array, x: Array, where: Array | None) -> Array:
+    return _log_softmax_gradient(backend, g, _shifted(backend, x, where), where)
 
-    def forward(values: Values, call: Call | None = None) -> Array:
-        x = cast(values["x"], float_dtype(values["x"].dtype))
-        out = fuse_forward(
-            call,
-            lambda known: {"out": call_by_name(value, known)},
-            values,
-            arrays(values) | {"x": x},
-            {"out": jax.ShapeDtypeStruct(x.shape, x.dtype)},
-            axes=values["axes"],
-        )["out"]
-        if not values["autodiff"]:
-            return out
-        # Changes no value, but gives JAX's own gradient the zeros that the rules give.
-        empty = (_masked(x, values["where"], -jnp.inf) == -jnp.inf).all(
-            values["axes"], keepdims=True
-        )
-        return select(
-            empty | (out == 0) if name == "softmax" else empty, lax.stop_gradient(out), out
-        )
 
-    def residual(gradient: Formula) -> Residual:
-        def save(call: Call, values: Values) -> Saved:
-            out = forward(values, call)
-            available = arrays(values) | {"out": out}
-            return Saved(out, {k: v for k, v in available.items() if k in reads(gradient)}, {})
+def _forward(value: Formula, run: Runner, x: Array, where: Array | None, axes: Axes) -> Array:
+    def formula(backend: Backend, x: Array, where: Array | None) -> dict[str, Array]:
+        return {"out": value(backend, x, where)}
 
-        def backward(call: Call, saved: Values, g: Array) -> Values:
-            is_narrow = g.dtype.itemsize < 4
-            return call.fuse(
-                lambda known: {"x": call_by_name(gradient, {**known, "normalizes": is_narrow})},
-                {**saved, "g": g},
-                axes=call.settings["axes"],
-            )
+    x = cast(x, float_dtype(x.dtype))
+    outputs = {"out": jax.ShapeDtypeStruct(x.shape, x.dtype)}
+    return fuse(run, formula, {"x": x, "where": where}, outputs, axes=axes)["out"]
 
-        return Residual(
-            save, backward, recomputes="x" in reads(gradient), pins_output="out" in reads(gradient)
-        )
 
-    def check(values: Values) -> None:
-        if (where := values["where"]) is not None:
+def _backward(gradient: Formula, call: Call, g: Array, axes: Axes, **saved: Any) -> Values:
+    def formula(backend: Backend, **operands: Any) -> dict[str, Array]:
+        return {"x": gradient(backend, **operands)}
+
+    return fuse(call.run_backward, formula, {"g": g, **saved}, call.gradient_types(), axes=axes)
+
+
+def _input_residual(value: Formula, gradient: Formula) -> Residual:
+    def save(call: Call, x: Array, where: Array | None, axes: Axes) -> Saved:
+        return Saved(_forward(value, call.run_forward, x, where, axes), {"x": x, "where": where})
+
+    return Residual(save, functools.partial(_backward, gradient), recomputes=True)
+
+
+def _output_residual(value: Formula, gradient: Formula, *, reads_where: bool) -> Residual:
+    def save(call: Call, x: Array, where: Array | None, axes: Axes) -> Saved:
+        out = _forward(value, call.run_forward, x, where, axes)
+        return Saved(out, {"out": out, "where": where} if reads_where else {"out": out})
+
+    def backward(call: Call, g: Array, axes: Axes, **saved: Any) -> Values:
+        formula = functools.partial(gradient, is_narrow=g.dtype.itemsize < 4)
+        return _backward(formula, call, g, axes, **saved)
+
+    return Residual(save, backward, output_barrier=True)
+
+
+# These two change no value, but give JAX's own gradient the zeros that the rules give.
+def _differentiable_softmax(x: Array, where: Array | None, axes: Axes) -> Array:
+    out = _forward(_softmax, evaluate, x, where, axes)
+    return select(out == 0, lax.stop_gradient(out), out)
+
+
+def _differentiable_log_softmax(x: Array, where: Array | None, axes: Axes) -> Array:
+    out = _forward(_log_softmax, evaluate, x, where, axes)
+    return select((out == -jnp.inf).all(axes, keepdims=True), lax.stop_gradient(out), out)
+
+
+def _declare(function: Formula, value: Formula, **record: Any) -> Op:
+    def check(x: Array, where: Array | None, axes: Axes) -> None:
+        if where is not None:
             if where.dtype != jnp.bool_:
-                reject(name, "where", "boolean", f"dtype {where.dtype}", TypeError)
-            check_broadcasts_to(name, "where", where, values["x"].shape)
+                reject(function.__name__, "where", "boolean", f"dtype {where.dtype}", TypeError)
+            check_broadcasts_to(function.__name__, "where", where, x.shape)
 
-    residuals = {"output": residual(from_output), "input": residual(from_input)}
-    samples: list[Values] = [
-        {"x": Draw()},
-        {
-            "x": Draw(("batch", "features", 3)),
-            "axis": 1,
-            "where": Draw(("features", 3), kind="bool"),
-        },
-    ]
-    return register(
-        Op(name, forward, residuals, check, getattr(jax.nn, name), samples, ("where",), math=math)
+    # Up to 16,384 columns, XLA makes one kernel of the forward pass itself.
+    kernels = GpuKernels(range(16384 + 1, 2**31), WIDE_ROWS, reduces_rows=True)
+    masked = {"x": Draw(("batch", "features", 3)), "where": Draw(("features", 3), kind="bool")}
+    op = Op(
+        function,
+        functools.partial(_forward, value, evaluate),
+        check=check,
+        optional=("where",),
+        gpu_kernels=kernels,
+        samples=[{"x": Draw()}, {**masked, "axis": 1}],
+        **record,
     )
-
-
-def _apply(
-    op: Op, x: ArrayLike, axis: Any, where: Any, residual: str | None, implementation: str | None
-) -> Array:
-    axes = as_axes(op.name, axis, x)
-    operands = {
-        "x": as_array(op.name, "x", x),
-        "where": None if where is None else as_array(op.name, "where", where),
-    }
-    autodiff = wants_autodiff(implementation)
-    return apply(op, operands, residual, implementation, axes=axes, autodiff=autodiff)
+    return register(op)
 
 
 _SOFTMAX = _declare(
-    "softmax",
+    softmax,
     _softmax,
-    _softmax_gradient,
-    lambda backend, g, x, where: _softmax_gradient(
-        backend, g, jnp.exp(_shifted(backend, x, where)), True
-    ),
-    Math("out = exp(x) / sum(exp(x))", "dx = out * (g - sum(g * out))"),
+    residuals={
+        "output": _output_residual(_softmax, _softmax_from_output, reads_where=False),
+        "input": _input_residual(_softmax, _softmax_from_input),
+    },
+    autodiff_forward=_differentiable_softmax,
+    stock=jax.nn.softmax,
+    math=Math("out = exp(x) / sum(exp(x))", "dx = out * (g - sum(g * out))"),
 )
-
-
-def softmax(
-    x: ArrayLike,
-    axis: int | Sequence[int] | None = -1,
-    where: ArrayLike | None = None,
-    *,
-    residual: str | None = None,
-    implementation: str | None = None,
-) -> Array:
-    """``y = exp(x) / sum(exp(x))`` over ``axis``, with gradient ``y * (g - sum(g * y))``.
-
-    Elements where ``where`` is false are left out and give 0. A row with nothing left, or nothing
-    but -inf, gives zeros and a zero gradient. Residuals: ``"output"``, ``"input"``.
-
-    >>> print(jaxops.softmax(jnp.zeros(3), where=jnp.array([True, True, False])))
-    [0.5 0.5 0. ]
-    """
-    return _apply(_SOFTMAX, x, axis, where, residual, implementation)
-
-
 _LOG_SOFTMAX = _declare(
-    "log_softmax",
+    log_softmax,
     _log_softmax,
-    _log_softmax_gradient,
-    lambda backend, g, x, where: _log_softmax_gradient(
-        backend, g, _shifted(backend, x, where), where, True
-    ),
-    Math("out = x - log(sum(exp(x)))", "dx = g - exp(out) * sum(g)"),
+    residuals={
+        "output": _output_residual(_log_softmax, _log_softmax_from_output, reads_where=True),
+        "input": _input_residual(_log_softmax, _log_softmax_from_input),
+    },
+    autodiff_forward=_differentiable_log_softmax,
+    stock=jax.nn.log_softmax,
+    math=Math("out = x - log(sum(exp(x)))", "dx = g - exp(out) * sum(g)"),
 )
-
-
-def log_softmax(
-    x: ArrayLike,
-    axis: int | Sequence[int] | None = -1,
-    where: ArrayLike | None = None,
-    *,
-    residual: str | None = None,
-    implementation: str | None = None,
-) -> Array:
-    """``y = x - log(sum(exp(x)))`` over ``axis``, with gradient ``g - exp(y) * sum(g)``.
-
-    Elements where ``where`` is false are left out and give -inf. A row with nothing left, or
-    nothing but -inf, gives -inf and a zero gradient. Residuals: ``"output"``, ``"input"``.
-
-    >>> print(jaxops.log_softmax(jnp.array([0.0, -jnp.inf])))
-    [  0. -inf]
-    """
-    return _apply(_LOG_SOFTMAX, x, axis, where, residual, implementation)

@@ -2,12 +2,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
-from jaxops._dispatch.devices import shared_memory_bytes
+from jaxops._base.options import parse_implementation
+from jaxops._dispatch.choice import Problem, Request, choose
+from jaxops._dispatch.devices import Device, describe
 from jaxops._report import compiler
 from jaxops._report.compiler import devices, lower_for
+from jaxops.vjp.core.record import OPS
 
 X = jax.ShapeDtypeStruct((16, 256), jnp.float32)
 
@@ -112,5 +116,41 @@ def test_a_desktop_blackwell_is_asked_for_less_shared_memory(gpu_compiler, monke
     # Only lowered: on JAX 0.10 Mosaic keeps the first architecture it compiles for in a process.
     lowered = lower_for("sm120", softmax_gradient(), LARGE.update(shape=(256, 65536)))
     assert "mosaic_gpu" in lowered.as_text()
-    with jax.default_device(devices("sm120")[0]):
-        assert shared_memory_bytes() < 101376
+    request = Request("softmax", OPS["softmax"].gpu_kernels, describe(devices("sm120")[0]))
+    assert choose(request, "backward", ROWS).config.shared_memory_bytes < 101376
+
+
+ROWS = Problem((4096, 4096), np.dtype("float32"), row_width=4096)
+H100, A100, CPU = Device("H100", True, 90), Device("A100", True, 80), Device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("op", "stage", "problem", "device", "preferred", "expected"),
+    [
+        ("softmax", "backward", ROWS, H100, None, ("pallas", False)),
+        ("softmax", "forward", ROWS, H100, None, ("xla", False)),
+        ("softmax", "backward", ROWS._replace(shape=(8, 4096)), H100, None, ("xla", False)),
+        ("softmax", "backward", ROWS._replace(needs_copies=True), H100, None, ("xla", False)),
+        (
+            "softmax",
+            "backward",
+            ROWS._replace(dtype=np.dtype("float64")),
+            H100,
+            None,
+            ("xla", False),
+        ),
+        ("softmax", "backward", ROWS, H100._replace(has_mosaic=False), None, ("xla", False)),
+        ("softmax", "backward", ROWS, A100, "pallas", ("xla", False)),
+        ("softmax", "backward", ROWS, A100, "triton", ("triton", False)),
+        ("rms_norm", "forward", ROWS, A100, "triton", ("xla", False)),
+        ("relu", "backward", ROWS, H100, None, ("xla", False)),
+        ("relu", "backward", ROWS, H100, "pallas", ("pallas", False)),
+        ("relu", "backward", ROWS, CPU, "interpret", ("pallas", True)),
+        ("rms_norm", "forward", ROWS, CPU, "interpret", ("xla", False)),
+        ("conv", "backward", ROWS, H100, "pallas", ("xla", False)),
+    ],
+)
+def test_the_choice_needs_no_device_and_no_trace(op, stage, problem, device, preferred, expected):
+    request = Request(op, OPS[op].gpu_kernels, device, parse_implementation(preferred))
+    choice = choose(request, stage, problem)
+    assert (choice.backend, choice.interpret) == expected

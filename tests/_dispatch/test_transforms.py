@@ -1,7 +1,5 @@
 """With a kernel selected, the ops still compose with JAX's transformations and with sharding."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from jaxops.testing._catalogue import subject_for
 from jaxops.testing._sharding import sharded
 from jaxops.testing._suite import CHECKS
 from jaxops.vjp.core.record import OPS
-from tests.helpers import matrix_cell
+from tests.helpers import matrix_cell, subject_launches_kernel
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 SIZES = {"batch": 16, "features": 256}
@@ -27,7 +25,7 @@ SUBJECTS = {
     "layer_norm": 1,
     "max_pool": 1,
 }
-TRANSFORMATIONS = ["vmap", "vmap_of_grad", "scan", "checkpoint", "second_order"]
+TRANSFORMATIONS = ["vmap", "vmap_of_grad", "scan", "checkpoint", "second_order", "forward_mode"]
 SHARDINGS = ["explicit_sharding", "explicit_feature_sharding", "shard_map"]
 
 
@@ -41,7 +39,9 @@ SHARDINGS = ["explicit_sharding", "explicit_feature_sharding", "shard_map"]
 )
 def test_in_the_interpreter(name, check):
     with jax.default_device(jax.devices("cpu")[0]):
-        CHECKS[check](subject_for(OPS[name], SUBJECTS[name], None, "interpret", SIZES))
+        subject = subject_for(OPS[name], SUBJECTS[name], None, "interpret", SIZES)
+        assert subject_launches_kernel(subject)
+        CHECKS[check](subject)
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
@@ -50,8 +50,12 @@ def test_the_partitioning_of_a_compiled_kernel_sums_across_shards(name, monkeypa
     monkeypatch.setattr(
         transforms, "as_matrices", lambda fusion, arrays, _: evaluate(fusion, arrays)
     )
-    compiled = functools.partial(transforms.composable, runner=transforms.Runner(False, False))
-    monkeypatch.setattr(transforms, "composable", lambda *args, runner: compiled(*args))
+    composable = transforms.composable
+    monkeypatch.setattr(
+        transforms,
+        "composable",
+        lambda *args, choice: composable(*args, choice._replace(interpret=False)),
+    )
     with jax.default_device(jax.devices("cpu")[0]):
         subject = subject_for(OPS[name], SUBJECTS[name], None, "interpret", SIZES | {"batch": 12})
         CHECKS["auto_sharding"](subject)

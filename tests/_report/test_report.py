@@ -219,3 +219,13 @@ def test_a_comparison_and_what_it_shows():
 def test_bad_arguments_are_named(run, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run()
+
+
+def test_an_op_is_known_by_its_tag_wherever_its_code_lives():
+    mine = jaxops.elementwise("mine", lambda x: x * x, {"input": lambda g, x: 2 * g * x})
+
+    def loss(w, x):
+        return jaxops.gated(mine(x @ w), x, activation=jnp.sin).sum()
+
+    assert {row.op for row in jaxops.report(loss, W, X).arrays} == {"jaxops.mine", "jaxops.gated"}
+    assert "jaxops.mine[input]" in jax.jit(loss).lower(W, X).as_text(debug_info=True)

@@ -9,16 +9,16 @@ import pytest
 
 import jaxops
 from jaxops import _triton as backend
-from jaxops._dispatch.choice import TRITON
 from jaxops._report.compiler import devices, lower_for
 from jaxops._triton import install
+from jaxops.vjp.core.record import OPS
 from tests.support.gpu_cases import Case
 
 needs_triton = pytest.mark.skipif(
     backend.interpreting() or not (backend.is_usable() or os.environ.get("NEEDS_TRITON")),
     reason="run by make test-triton",
 )
-CASES = [Case(op, (4096, 1000)) for op in sorted(TRITON)]
+CASES = [Case(op, (4096, 1000)) for op in sorted(OPS) if "triton" in OPS[op].implementations]
 CASES += [
     Case("layer_norm", (2**16, 50257), dtype=jnp.float16),
     Case("softmax", (64, 8192), dtype=jnp.float32),

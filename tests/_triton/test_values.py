@@ -11,7 +11,6 @@ import pytest
 
 import jaxops
 from jaxops import _triton as triton
-from jaxops._dispatch.choice import TRITON
 from jaxops.testing._catalogue import subject_for, variants
 from jaxops.testing._numerics import compare
 from jaxops.testing._suite import CHECKS
@@ -25,7 +24,7 @@ pytestmark = [
         reason="run by make test-triton",
     ),
 ]
-VARIANTS = [variant for variant in variants() if variant[0].name in TRITON]
+VARIANTS = [variant for variant in variants() if "triton" in variant[0].implementations]
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 

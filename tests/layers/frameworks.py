@@ -105,3 +105,13 @@ def step(built):
         return {"y": y, "state": state, "gradient": pull_back(normal(y.shape, y.dtype, 2))}
 
     return jax.jit(run)
+
+
+def push(built):
+    """Compiles the output's tangent, in forward mode, along the parameters and the input."""
+
+    def run(params, state, x):
+        tangents = jax.tree.map(lambda leaf: normal(leaf.shape, leaf.dtype, 3), (params, x))
+        return jax.jvp(lambda params, x: built.apply(params, state, x)[0], (params, x), tangents)[1]
+
+    return jax.jit(run)

@@ -26,6 +26,7 @@ from tests.layers.frameworks import (
     linen,
     nnx,
     normal,
+    push,
     step,
 )
 
@@ -178,6 +179,8 @@ def test_a_layer_is_its_namesake(framework, case):
     assert_same(ours.state, stock.state, tolerance)
     arguments = *disturbed((stock.params, stock.state)), x
     assert_same(step(ours)(*arguments), step(stock)(*arguments), tolerance)
+    if case.served:
+        assert_same(*(push(layer)(*arguments) for layer in (ours, stock)), tolerance)
     assert ("custom_vjp_call" in str(jax.make_jaxpr(ours.apply)(*arguments))) == case.served
 
 
@@ -234,7 +237,7 @@ def test_the_choices_reach_the_op(framework):
     y, arrays = saved(built(residual="output"))
     np.testing.assert_array_equal(arrays, [y])
     plain = built(implementation="autodiff")
-    jax.jvp(lambda x: plain.apply(plain.params, plain.state, x)[0], (x,), (x,))
+    assert "custom_vjp" not in str(jax.make_jaxpr(plain.apply)(plain.params, plain.state, x))
     with pytest.raises(ValueError, match=r"rms_norm: residual must be .* got 'mask'"):
         built(residual="mask")
 

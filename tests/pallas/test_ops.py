@@ -9,7 +9,7 @@ from jaxops._report.compiler import lower_for
 from jaxops.testing._catalogue import RAGGED, subject_for, variants
 from jaxops.testing._numerics import compare
 from jaxops.testing._subject import as_dtype
-from tests.helpers import matrix_cell
+from tests.helpers import matrix_cell, subject_launches_kernel
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -21,7 +21,7 @@ each_kernel = pytest.mark.parametrize(
         matrix_cell(
             v, dtype, id=f"{v[0].name}-{v[1]}-{v[2]}-{dtype.dtype}", quick=dtype is DTYPES[turn % 3]
         )
-        for turn, v in enumerate(v for v in variants() if v[0].has_kernel)
+        for turn, v in enumerate(v for v in variants() if v[0].gpu_kernels is not None)
         for dtype in DTYPES
     ],
 )
@@ -30,6 +30,7 @@ each_kernel = pytest.mark.parametrize(
 @each_kernel
 def test_interprets_without_races(variant, dtype):
     subject = subject_for(*variant, "interpret", RAGGED)
+    assert subject_launches_kernel(subject, dtype)
     compare(subject, dtype)
     assert not compat.interpreter_found_races()
 

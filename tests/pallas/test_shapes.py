@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops._base import compat
-from jaxops._dispatch.choice import interpret_forward
+from jaxops._dispatch import choice
+from jaxops._dispatch.run import interpret_forward
 from jaxops._report.compiler import lower_for
 from jaxops.pallas import tiling
+from jaxops.pallas.config import Config
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.core.record import OPS
-from tests.helpers import assert_near, pull_back
+from tests.helpers import assert_near, launches_kernel, pull_back
 
 IMPLEMENTATIONS = ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
 SHAPES = [(130, 1), (131, 3), (70, 10), (9, 128), (5, 777), (3, 1000), (2, 4099), (2, 20480)]
@@ -27,11 +29,12 @@ def normal(*shapes):
     return [np.float32(random.normal(size=shape)) for shape in shapes]
 
 
-def assert_agrees_with_stock(name, implementation, *args, **options):
+def assert_agrees_with_stock(name, implementation, *args, in_kernel=True, **options):
     stock = functools.partial(OPS[name].stock, **options)
     ours = functools.partial(getattr(jaxops, name), **options, implementation=implementation)
     g = np.random.default_rng(1).normal(size=jax.eval_shape(stock, *args).shape)
     with interpret_forward(True):
+        assert launches_kernel(ours, *args) == in_kernel
         got = pull_back(ours, *args, cotangent=g)
     assert_close(got, pull_back(stock, *args, cotangent=g), name)
     assert implementation == "pallas" or not compat.interpreter_found_races()
@@ -40,7 +43,7 @@ def assert_agrees_with_stock(name, implementation, *args, **options):
 @given(st.integers(1, 300), st.integers(1, 300_000), st.sampled_from([2, 4]), st.integers(1, 5))
 @settings(max_examples=300)
 def test_segments_cover_each_column_once_with_aligned_loads(rows, width, itemsize, arrays):
-    plan = tiling.plan_rows(rows, width, itemsize, arrays)
+    plan = tiling.plan_rows(rows, width, itemsize, Config(), arrays)
     covered = np.zeros(width, int)
     for s in plan.segments:
         covered[s.start + s.skip : s.start + s.repeats * s.width] += 1
@@ -70,16 +73,21 @@ def test_a_row_that_outgrows_shared_memory(implementation, quick_compile):
 def test_a_block_sums_the_columns_of_several_tiles(
     shape, implementation, monkeypatch, quick_compile
 ):
-    monkeypatch.setattr(tiling, "MIN_BLOCKS", 2)
+    monkeypatch.setattr(choice, "PallasConfig", functools.partial(Config, min_blocks=2))
     assert_agrees_with_stock("rms_norm", implementation, *normal(shape, shape[1]))
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("shape", [(), (127,), (4099,), (33, 77), (130, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(4099,), (33, 77), (130, 8)], ids=str)
 def test_elementwise_tails_and_packed_masks(shape, implementation, quick_compile):
     x, slope = normal(shape, ())
     assert_agrees_with_stock("abs", implementation, x)
     assert_agrees_with_stock("leaky_relu", implementation, x, slope)
+
+
+@pytest.mark.parametrize("shape", [(), (127,)], ids=str)
+def test_an_array_smaller_than_a_block_is_left_to_xla(shape, quick_compile):
+    assert_agrees_with_stock("abs", "interpret", *normal(shape), in_kernel=False)
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
@@ -95,6 +103,7 @@ def test_pooling_geometry(implementation, data, quick_compile):
     pool = functools.partial(
         jaxops.max_pool, **options, layout="channels_first" if first else "channels_last"
     )
+    assert launches_kernel(functools.partial(pool, implementation=implementation), x)
     (g,) = normal(jax.eval_shape(pool, x).shape)
     got, expected = (
         pull_back(functools.partial(pool, implementation=name), x, cotangent=g)[1]

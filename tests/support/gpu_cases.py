@@ -45,9 +45,7 @@ class Case:
 
     def function(self, contender: str) -> Callable[..., Any]:
         if contender == "stock":
-            stock = OPS[self.op].stock
-            named = (lambda gate, up: stock(gate=gate, up=up)) if self.op == "gated" else stock
-            return functools.partial(named, **self.arguments)
+            return functools.partial(OPS[self.op].stock, **self.arguments)
         implementation = None if contender == "default" else contender
         return functools.partial(
             getattr(jaxops, self.op), **self.arguments, implementation=implementation

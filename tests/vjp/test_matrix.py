@@ -1,7 +1,8 @@
-"""Every op under every check of jaxops.testing.
+"""Every op under every check of jaxops.testing, and under those for our own ops alone.
 
-Values and finite differences are checked for each sample and residual. For the other checks an
-op's samples and residuals take turns, and `--full` runs every combination.
+`--full` runs every combination. Otherwise values are checked for each sample and residual, finite
+differences once for each sample and each residual, and the other checks on one of those in turn.
+The elementwise ops of one array differ only in their formulas, so each takes a third of those.
 """
 
 import functools
@@ -9,38 +10,59 @@ import functools
 import pytest
 
 from jaxops.testing._catalogue import subject_for, variants
-from jaxops.testing._suite import CHECKS
-from jaxops.vjp.core.record import OPS
+from jaxops.vjp.core.record import OPS, Draw
+from jaxops.vjp.elementwise.rules import ElementwiseOp
 from tests.helpers import matrix_cell
+from tests.support.checks import ALL_CHECKS
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 shared_subject = functools.lru_cache(maxsize=2)(subject_for)
 
 
+def draws(op, sample):
+    return [value for value in op.samples[sample].values() if isinstance(value, Draw)]
+
+
 def applies(check, op, sample, residual):
-    draws = [draw for draw in op.samples[sample].values() if hasattr(draw, "kind")]
+    drawn = draws(op, sample)
+    several_floats = sum(draw.kind == "float" for draw in drawn) > 1
     return {
         "finite_differences": not op.straight_through and op.residuals[residual].exact,
-        "one_argument_at_a_time": sum(draw.kind == "float" for draw in draws) > 1,
-        "explicit_feature_sharding": any("features" in draw.shape for draw in draws),
+        "one_argument_at_a_time": several_floats,
+        "nested_vmap": several_floats,
+        "mixed_sharding": sum(draw.shape != () for draw in drawn) > 1,
+        "explicit_feature_sharding": any("features" in draw.shape for draw in drawn),
     }.get(check, True)
+
+
+def quick_variants(check, turn, op, eligible):
+    if check == "values":
+        return eligible
+    if check == "finite_differences":
+        samples, residuals = (list(dict.fromkeys(v[i] for v in eligible)) for i in (1, 2))
+        count = max(len(samples), len(residuals))
+        return [
+            (op, samples[~i % len(samples)], residuals[i % len(residuals)]) for i in range(count)
+        ]
+    is_simple = isinstance(op, ElementwiseOp) and len(draws(op, -1)) == 1
+    if is_simple and check != "debug_modes" and turn % 3:
+        return []
+    return [eligible[turn // (3 if is_simple else 1) % len(eligible)]]
 
 
 def cells():
     for number, op in enumerate(OPS.values()):
         own = [variant for variant in variants() if variant[0] is op]
         for variant in own:
-            _, sample, residual = variant
-            for turn, check in enumerate(CHECKS, start=number):
+            for turn, check in enumerate(ALL_CHECKS, start=number):
                 if applies(check, *variant):
                     eligible = [other for other in own if applies(check, *other)]
-                    always = check in ("values", "finite_differences")
-                    quick = always or variant == eligible[turn % len(eligible)]
-                    name = f"{op.name}-{sample}-{residual}-{check}"
+                    quick = variant in quick_variants(check, turn, op, eligible)
+                    name = f"{op.name}-{variant[1]}-{variant[2]}-{check}"
                     yield matrix_cell(variant, check, id=name, quick=quick)
 
 
 @pytest.mark.parametrize(("variant", "check"), list(cells()))
 def test_op(variant, check):
-    CHECKS[check](shared_subject(*variant))
+    ALL_CHECKS[check](shared_subject(*variant))

@@ -1,199 +1,32 @@
 """Activations fused with what follows them: the backward pass computes the activation again."""
 
 import functools
-import inspect
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._base.checks import as_array, check_broadcast, is_number, reject
+from jaxops._base.checks import (
+    as_array,
+    check_broadcast,
+    reject,
+)
 from jaxops._base.dtypes import add_bias, cast, compute_dtype, float_dtype, widen
 from jaxops._base.shapes import sum_to_shape
-from jaxops._base.sharding import explicit_spec, free_entry, with_auto_sharding
-from jaxops._formula.fusion import Values
-from jaxops.vjp.core.call import apply, apply_checkpointed
-from jaxops.vjp.core.record import OPS, Call, Draw, Math, Op, Residual, Saved, register
-from jaxops.vjp.dense import products
-from jaxops.vjp.elementwise.activations import gelu, silu
-from jaxops.vjp.elementwise.rules import POINTWISE
-
-Activation = Callable[[Array], Array]
-
-
-@dataclass(frozen=True)
-class _Own:
-    """One of this library's activations, whose slope has a formula that a kernel can run."""
-
-    name: str
-    arguments: tuple[tuple[str, Any], ...]
-
-    def __call__(self, x: Array) -> Array:
-        return POINTWISE[self.name].forward({**dict(self.arguments), "x": x})
-
-    def pull_back(self, g: Array, x: Array) -> Array:
-        return POINTWISE[self.name].pull_back({**dict(self.arguments), "x": x, "g": g})
-
-
-def _recognize(activation: Any) -> _Own | None:
-    """Recognise an op that needs only ``x``, or a partial of one with constant keywords."""
-    keywords = {}
-    if isinstance(activation, functools.partial) and not activation.args:
-        activation, keywords = activation.func, activation.keywords
-    name = getattr(activation, "__name__", None)
-    if name not in POINTWISE or getattr(sys.modules["jaxops"], name) is not activation:
-        return None
-    defaults = _defaults(activation)
-    arguments = defaults | keywords
-    constant = all(is_number(v) or v is None or isinstance(v, bool) for v in arguments.values())
-    needs_only_x = inspect.Parameter.empty not in defaults.values()
-    if constant and needs_only_x and keywords.keys() <= defaults.keys():
-        return _Own(name, tuple(arguments.items()))
-    return None
-
-
-@functools.cache
-def _defaults(function: Callable[..., Array]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters.values()
-    return {
-        p.name: p.default for p in parameters if p.name not in ("x", "residual", "implementation")
-    }
-
-
-def _inputs(values: Values) -> dict[str, Array]:
-    """What goes into the activation, then what multiplies it, if anything does."""
-    return {name: values[name] for name in ("x", "gate", "up") if name in values}
-
-
-def _hidden(values: Values, activation: Activation) -> Array:
-    inputs = _inputs(values).values()
-    dtype = float_dtype(jnp.result_type(*inputs))
-    first, *up = (cast(array, compute_dtype(dtype)) for array in inputs)
-    activated = activation(first)
-    return cast(activated * up[0] if up else activated, dtype)
-
-
-def _forward(values: Values) -> Array:
-    hidden = _hidden(values, values["activation"])
-    if "kernel" not in values:
-        return hidden
-
-    def dense(hidden: Array, kernel: Array, bias: Array | None) -> Array:
-        dtype = jnp.result_type(hidden, kernel, *([] if bias is None else [bias]))
-        out = products.project(cast(hidden, dtype), cast(kernel, dtype))
-        return out if bias is None else add_bias(out, bias)
-
-    leading = explicit_spec(hidden)[:-1]
-    spec = jax.P(*leading, free_entry(explicit_spec(values["kernel"])[-1], leading))
-    return with_auto_sharding(dense, hidden, values["kernel"], values["bias"], out_specs=spec)
-
-
-def _save(call: Call, values: Values) -> Saved:
-    kept = _inputs(values) if set(call.wanted) - {"bias"} else {}
-    if "kernel" in values and not kept.keys().isdisjoint(call.wanted):
-        kept["kernel"] = values["kernel"]
-    return Saved(_forward(values), kept, {})
-
-
-def _through_activation(call: Call, inputs: Values, g: Array) -> Values:
-    def gradients(values: Values) -> Values:
-        activation, g = values["activation"], values["g"]
-        if "x" in values:
-            return {"x": activation.pull_back(g, values["x"])}
-        gate = cast(values["gate"], g.dtype)
-        return {"gate": activation.pull_back(g * values["up"], gate), "up": g * activation(gate)}
-
-    return call.fuse(
-        gradients, {**inputs, "g": g}, call.like(*(n for n in call.wanted if n in inputs))
-    )
-
-
-def _backward(call: Call, saved: Values, g: Array) -> Values:
-    def dense(saved: Values, g: Array) -> Values:
-        gradients = {}
-        if "kernel" in call.wanted:
-            hidden = _hidden(saved, call.settings["activation"])
-            gradients["kernel"] = products.kernel_gradient(g, cast(hidden, g.dtype))
-        if "kernel" in saved:
-            # The hidden array is freed before its cotangent, which is as large, is made.
-            gradients, saved, g = lax.optimization_barrier((gradients, saved, g))
-            g_hidden = products.input_gradient(g, cast(saved["kernel"], g.dtype))
-            gradients |= _through_activation(call, _inputs(saved), g_hidden)
-        if "bias" in call.wanted:
-            gradients["bias"] = sum_to_shape(widen(g), call.types["bias"].shape)
-        return gradients
-
-    if "kernel" not in call.types:
-        return _through_activation(call, saved, g)
-    return with_auto_sharding(dense, saved, g, out_specs=call.specs())
-
-
-def _stock(
-    activation: Activation = silu,
-    kernel: Array | None = None,
-    bias: Array | None = None,
-    **inputs: Array,
-) -> Array:
-    own = _recognize(activation)
-    function = OPS[own.name].stock if own else activation
-    hidden = function(inputs["x"]) if "x" in inputs else function(inputs["gate"]) * inputs["up"]
-    return hidden if kernel is None else hidden @ kernel + (0 if bias is None else bias)
-
-
-def _declare(name: str, samples: list[Values], math: Math) -> Op:
-    def check(values: Values) -> None:
-        inputs = _inputs(values)
-        check_broadcast(name, inputs)
-        if "kernel" in values:
-            shape = jnp.broadcast_shapes(*(array.shape for array in inputs.values()))
-            products.check_kernel(name, next(iter(inputs)), shape, values["kernel"])
-            features = values["kernel"].shape[1:]
-            if values["bias"] is not None and jnp.shape(values["bias"]) != features:
-                reject(name, "bias", f"of shape {features}", f"shape {jnp.shape(values['bias'])}")
-
-    residuals = {"input": Residual(_save, _backward, recomputes=True, cheap_on_gpu=name == "gated")}
-    return register(
-        Op(name, _forward, residuals, check, _stock, samples, ("bias",), name == "gated", math=math)
-    )
-
-
-def _apply(
-    op: Op,
-    inputs: Values,
-    parameters: Values,
-    activation: Activation,
-    residual: str | None,
-    implementation: str | None,
-) -> Array:
-    if not callable(activation):
-        reject(op.name, "activation", "an elementwise function", repr(activation), TypeError)
-    operands = {**{name: as_array(op.name, name, x) for name, x in inputs.items()}, **parameters}
-    if own := _recognize(activation):
-        return apply(op, operands, residual, implementation, activation=own)
-    if op.has_kernel and implementation in ("pallas", "interpret"):
-        accepted = f"a jaxops function for implementation={implementation!r}"
-        reject(op.name, "activation", accepted, repr(activation))
-
-    def elementwise(x: Array) -> Array:
-        if jnp.shape(out := activation(x)) != x.shape:
-            got = f"one that maps shape {x.shape} to {jnp.shape(out)}"
-            reject(op.name, "activation", "an elementwise function", got)
-        return out
-
-    return apply_checkpointed(op, operands, residual, implementation, activation=elementwise)
-
-
-_DENSE = {"kernel": Draw(("features", 8), -0.3, 0.3), "bias": Draw((8,))}
-_GATED = _declare(
-    "gated",
-    [{"gate": Draw(), "up": Draw()}],
-    Math("out = activation(gate) * up", "dgate = g * up * slope(gate); dup = g * activation(gate)"),
+from jaxops._base.sharding import explicit_spec, free_entry, shard_alike, with_auto_sharding
+from jaxops._dispatch.choice import (
+    GpuKernels,
 )
+from jaxops._formula.fusion import Backend, Values, fuse
+from jaxops.vjp.core.apply import apply, apply_checkpointed
+from jaxops.vjp.core.call import Call
+from jaxops.vjp.core.record import Draw, Math, Op, Residual, Saved, register
+from jaxops.vjp.dense import products
+from jaxops.vjp.dense.activation import Activation, BoundOp, as_bound_op
+from jaxops.vjp.elementwise.gated_activations import gelu, silu
 
 
 def gated(
@@ -207,23 +40,13 @@ def gated(
     """``activation(gate) * up``. Residual: ``"input"``, which is ``gate`` and ``up`` alone.
 
     ``activation`` is any elementwise function, and receives float32 or wider. It may close over
-    parameters, which get their gradients. The kernel needs a jaxops function, or a
-    ``functools.partial`` of one.
+    parameters, which get their gradients. The kernel needs a jaxops function, one made by
+    ``elementwise``, or a ``functools.partial`` of either.
 
     >>> print(jaxops.gated(jnp.array([-1.0, 2.0]), jnp.array([3.0, 3.0]), activation=jaxops.relu))
     [0. 6.]
     """
     return _apply(_GATED, {"gate": gate, "up": up}, {}, activation, residual, implementation)
-
-
-_ACTIVATION_LINEAR = _declare(
-    "activation_linear",
-    [{"x": Draw(), **_DENSE, "activation": activation} for activation in (gelu, jnp.sin)],
-    Math(
-        "out = activation(x) @ kernel + bias",
-        ("dx = g @ kernel.T * slope(x); dkernel = activation(x).T @ g; dbias = g"),
-    ),
-)
 
 
 def activation_linear(
@@ -246,20 +69,6 @@ def activation_linear(
     return _apply(_ACTIVATION_LINEAR, {"x": x}, parameters, activation, residual, implementation)
 
 
-_GATED_LINEAR = _declare(
-    "gated_linear",
-    [{"gate": Draw(low=-2, high=2), "up": Draw(low=-2, high=2), **_DENSE}],
-    Math(
-        "h = activation(gate) * up; out = h @ kernel + bias",
-        (
-            "dgate = g @ kernel.T * up * slope(gate); "
-            "dup = g @ kernel.T * activation(gate); "
-            "dkernel = h.T @ g"
-        ),
-    ),
-)
-
-
 def gated_linear(
     gate: ArrayLike,
     up: ArrayLike,
@@ -279,3 +88,223 @@ def gated_linear(
     """
     inputs, parameters = {"gate": gate, "up": up}, {"kernel": kernel, "bias": bias}
     return _apply(_GATED_LINEAR, inputs, parameters, activation, residual, implementation)
+
+
+def _apply(
+    op: Op,
+    inputs: Values,
+    parameters: Values,
+    activation: Activation,
+    residual: str | None,
+    implementation: str | None,
+) -> Array:
+    if not callable(activation):
+        reject(op.name, "activation", "an elementwise function", repr(activation), TypeError)
+    operands = {**{name: as_array(op.name, name, x) for name, x in inputs.items()}, **parameters}
+    if bound := as_bound_op(activation):
+        return apply(op, operands, residual, implementation, activation=bound)
+    if op.gpu_kernels is not None and implementation in ("pallas", "interpret"):
+        accepted = f"a jaxops function for implementation={implementation!r}"
+        reject(op.name, "activation", accepted, repr(activation))
+
+    def elementwise(x: Array) -> Array:
+        if jnp.shape(out := activation(x)) != x.shape:
+            got = f"one that maps shape {x.shape} to {jnp.shape(out)}"
+            reject(op.name, "activation", "an elementwise function", got)
+        return out
+
+    return apply_checkpointed(op, operands, residual, implementation, activation=elementwise)
+
+
+def _activated(activation: Activation, x: Array) -> Array:
+    return cast(activation(widen(x)), float_dtype(x.dtype))
+
+
+def _activated_gradients(activation: BoundOp, backend: Backend, g: Array, x: Array) -> Values:
+    return {"x": activation.gradient(backend, g, x)}
+
+
+def _gating(activation: Activation, gate: Array, up: Array) -> Array:
+    dtype = float_dtype(jnp.result_type(gate, up))
+    alike = shard_alike({"gate": gate, "up": up})
+    gate, up = (cast(array, compute_dtype(dtype)) for array in alike.values())
+    return cast(activation(gate) * up, dtype)
+
+
+def _gating_gradients(
+    activation: BoundOp, backend: Backend, g: Array, gate: Array, up: Array
+) -> Values:
+    gate = cast(gate, g.dtype)
+    return {"gate": activation.gradient(backend, g * up, gate), "up": g * activation(gate)}
+
+
+class _Hidden(NamedTuple):
+    """The elementwise part of an op. Both functions take the activation first."""
+
+    value: Callable[..., Array]
+    gradients: Callable[..., Values]
+
+    def backward(self, call: Call, g: Array, activation: BoundOp, **inputs: Array) -> Values:
+        types = {name: t for name, t in call.gradient_types().items() if name in inputs}
+        formula = functools.partial(self.gradients, activation)
+        return fuse(call.run_backward, formula, {"g": g, **inputs}, types)
+
+
+_ACTIVATED, _GATING = _Hidden(_activated, _activated_gradients), _Hidden(_gating, _gating_gradients)
+
+
+def _save_gated(call: Call, gate: Array, up: Array, activation: BoundOp) -> Saved:
+    return Saved(_gating(activation, gate, up), {"gate": gate, "up": up})
+
+
+def _linear(
+    part: _Hidden, kernel: Array, bias: Array | None, activation: Activation, **inputs: Array
+) -> Array:
+    def dense(hidden: Array, kernel: Array, bias: Array | None) -> Array:
+        dtype = jnp.result_type(hidden, kernel, *([] if bias is None else [bias]))
+        out = products.project(cast(hidden, dtype), cast(kernel, dtype))
+        return out if bias is None else add_bias(out, bias)
+
+    hidden = part.value(activation, **inputs)
+    leading = explicit_spec(hidden)[:-1]
+    spec = jax.P(*leading, free_entry(explicit_spec(kernel)[-1], leading))
+    return with_auto_sharding(dense, hidden, kernel, bias, out_specs=spec)
+
+
+def _save_linear(
+    part: _Hidden,
+    call: Call,
+    kernel: Array,
+    bias: Array | None,
+    activation: BoundOp,
+    **inputs: Array,
+) -> Saved:
+    wants_inputs = any(name in inputs for name in call.wanted)
+    reused: dict[str, Any] = inputs if wants_inputs or "kernel" in call.wanted else {}
+    out = _linear(part, kernel, bias, activation, **inputs)
+    return Saved(out, reused | {"kernel": kernel if wants_inputs else None})
+
+
+def _linear_backward(
+    part: _Hidden, call: Call, g: Array, kernel: Array | None, activation: BoundOp, **inputs: Array
+) -> Values:
+    def kernel_gradient(g: Array, hidden: Array) -> Array:
+        return with_auto_sharding(
+            products.kernel_gradient, g, hidden, out_specs=call.spec("kernel")
+        )
+
+    def input_gradients(g: Array, kernel: Array, inputs: Values) -> Values:
+        g_hidden = products.input_gradient(g, cast(kernel, g.dtype))
+        return part.backward(call, g_hidden, activation, **inputs)
+
+    def of_kernel(g: Array, kernel: Array | None, inputs: Values) -> Values:
+        hidden = cast(part.value(activation, **inputs), g.dtype)
+        return {"kernel": call.sum_over_batch("kernel", kernel_gradient, g, hidden)}
+
+    def of_inputs(g: Array, kernel: Array | None, inputs: Values) -> Values:
+        specs = {name: call.spec(name) for name in call.wanted if name in inputs}
+        return with_auto_sharding(input_gradients, g, kernel, inputs, out_specs=specs)
+
+    gradients: dict[str, Any] = {}
+    if "kernel" in call.wanted and kernel is not None:
+        # The hidden array and its cotangent are as large as each other, so a barrier keeps them
+        # apart in time. Under a vmap the kernel's product is put off, so it comes second.
+        first, second = (
+            (of_inputs, of_kernel) if "kernel" in call.shared else (of_kernel, of_inputs)
+        )
+        done, g, kernel, inputs = lax.optimization_barrier(
+            (first(g, kernel, inputs), g, kernel, inputs)
+        )
+        gradients = {**done, **second(g, kernel, inputs)}
+    elif inputs:
+        gradients = {**(of_kernel if kernel is None else of_inputs)(g, kernel, inputs)}
+    if "bias" in call.wanted:
+        gradients["bias"] = sum_to_shape(widen(g), call.types["bias"].shape)
+    return gradients
+
+
+def _check_linear(
+    op: str, kernel: Array, bias: Array | None, activation: Activation, **inputs: Array
+) -> None:
+    check_broadcast(op, **inputs)
+    shape = jnp.broadcast_shapes(*(array.shape for array in inputs.values()))
+    products.check_kernel(op, next(iter(inputs)), shape, kernel)
+    if bias is not None and jnp.shape(bias) != kernel.shape[1:]:
+        reject(op, "bias", f"of shape {kernel.shape[1:]}", f"shape {jnp.shape(bias)}")
+
+
+def _declare_linear(function: Callable[..., Array], part: _Hidden, **record: Any) -> Op:
+    save, backward = (
+        functools.partial(_save_linear, part),
+        functools.partial(_linear_backward, part),
+    )
+    op = Op(
+        function,
+        functools.partial(_linear, part),
+        {"input": Residual(save, backward, recomputes=True)},
+        functools.partial(_check_linear, function.__name__),
+        optional=("bias",),
+        **record,
+    )
+    return register(op)
+
+
+def _stock_of(activation: Activation) -> Activation:
+    bound = as_bound_op(activation)
+    return functools.partial(bound.op.stock, **dict(bound.arguments)) if bound else activation
+
+
+def _stock_gated(gate: Array, up: Array, activation: Activation = silu) -> Array:
+    return _stock_of(activation)(gate) * up
+
+
+def _stock_activation_linear(
+    x: Array, kernel: Array, bias: ArrayLike = 0, *, activation: Activation
+) -> Array:
+    return _stock_of(activation)(x) @ kernel + bias
+
+
+def _stock_gated_linear(
+    gate: Array, up: Array, kernel: Array, bias: ArrayLike = 0, activation: Activation = silu
+) -> Array:
+    return _stock_gated(gate, up, activation) @ kernel + bias
+
+
+_DENSE = {"kernel": Draw(("features", 8), -0.3, 0.3), "bias": Draw((8,))}
+
+_GATED = register(
+    Op(
+        gated,
+        _gating,
+        {"input": Residual(_save_gated, _GATING.backward, recomputes=True, barriers_on_gpu=False)},
+        check=lambda gate, up, activation: check_broadcast("gated", gate=gate, up=up),
+        gpu_kernels=GpuKernels(),
+        samples=[{"gate": Draw(), "up": Draw()}],
+        stock=_stock_gated,
+        math=Math(
+            "out = activation(gate) * up",
+            "dgate = g * up * slope(gate); dup = g * activation(gate)",
+        ),
+    )
+)
+_ACTIVATION_LINEAR = _declare_linear(
+    activation_linear,
+    _ACTIVATED,
+    samples=[{"x": Draw(), **_DENSE, "activation": activation} for activation in (gelu, jnp.sin)],
+    stock=_stock_activation_linear,
+    math=Math(
+        "out = activation(x) @ kernel + bias",
+        "dx = g @ kernel.T * slope(x); dkernel = activation(x).T @ g; dbias = g",
+    ),
+)
+_GATED_LINEAR = _declare_linear(
+    gated_linear,
+    _GATING,
+    samples=[{"gate": Draw(low=-2, high=2), "up": Draw(low=-2, high=2), **_DENSE}],
+    stock=_stock_gated_linear,
+    math=Math(
+        "h = activation(gate) * up; out = h @ kernel + bias",
+        "dgate = g @ kernel.T * up * slope(gate); dup = g @ kernel.T * activation(gate); "
+        "dkernel = h.T @ g",
+    ),
+)

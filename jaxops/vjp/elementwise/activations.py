@@ -1,6 +1,4 @@
-"""Smooth ops that save their input alone and compute the slope from it in one pass."""
-
-import math
+"""Smooth activations whose slope follows from their output."""
 
 import jax
 import jax.numpy as jnp
@@ -8,302 +6,259 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._base.checks import (
-    check_operand,
-    reject,
+    check_known,
 )
-from jaxops._formula import stable_math
-from jaxops._formula.fusion import Backend
-from jaxops._formula.stable_math import select
-from jaxops.vjp.core.call import apply
-from jaxops.vjp.core.record import Draw, Formula, Math
-from jaxops.vjp.elementwise import inverted
-from jaxops.vjp.elementwise.rules import Pointwise, Rule, blocked
-
-
-def _rules(from_input: Formula) -> dict[str, Rule]:
-    return {"input": Rule({"x": from_input})}
-
-
-# 1 + tanh(u) is written 2 * sigmoid(2 * u), which keeps the negative tail.
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
-
-
-def _gap_to_relu(x: Array, approximate: bool) -> tuple[Array, Array]:
-    """How far GELU lies below ReLU, and that gap's slope in ``|x|``."""
-    distance = select(x >= 0, x, -x)
-    distance = select(distance > stable_math.SATURATION, stable_math.SATURATION, distance)
-    if approximate:
-        square = distance * distance
-        decay = jnp.exp(distance * (-_GELU_LINEAR - _GELU_CUBIC * square))
-        rest = 1 / (1 + decay)
-        tail = decay * rest
-        density = (_GELU_LINEAR + 3 * _GELU_CUBIC * square) * (tail * rest)
-    else:
-        tail, density = stable_math.tail_and_density(distance)
-    return distance * tail, tail - distance * density
-
-
-def _gelu(x: Array, approximate: bool) -> Array:
-    return select(x >= 0, x, 0) - _gap_to_relu(x, approximate)[0]
-
-
-def _gelu_gradient(g: Array, x: Array, approximate: bool) -> Array:
-    slope = _gap_to_relu(x, approximate)[1]
-    return g * select(x >= 0, 1 - slope, slope)
-
-
-_GELU = Pointwise(
-    "gelu",
-    value=_gelu,
-    rules=_rules(_gelu_gradient) | {"inverted": inverted.GELU},
-).declare(
-    math=Math("out = x * cdf(x)", "dx = g * (cdf(x) + x * pdf(x))"),
-    stock=jax.nn.gelu,
-    samples=[{"x": Draw()}, {"x": Draw(), "approximate": False}],
+from jaxops._formula.stable_math import (
+    clamp,
+    expm1,
+    log1p_of_fraction,
+    logistic_pair,
+    minus_abs,
+    one_minus_exp,
+    select,
+    zero_where,
 )
+from jaxops.vjp.core.apply import apply
+from jaxops.vjp.core.record import Draw, Math
+from jaxops.vjp.elementwise.rules import Rule, declare, from_output_or_input
 
 
-def gelu(
-    x: ArrayLike,
-    approximate: bool = True,
-    *,
-    residual: str | None = None,
-    implementation: str | None = None,
-) -> Array:
-    """``x * Φ(x)``, with the normal distribution ``Φ`` exact or in its tanh approximation.
-
-    Residuals: ``"input"``, or ``"inverted"``, which saves the output and one bit, and gives the
-    slope to within 5e-4 in float32 and 2e-2 in bfloat16.
-
-    >>> print(f"{jax.grad(jaxops.gelu)(1.0, approximate=False):.4f}")
-    1.0833
-    """
-    if approximate not in (True, False):
-        reject("gelu", "approximate", "True or False", repr(approximate), TypeError)
-    return apply(_GELU, {"x": x}, residual, implementation, approximate=bool(approximate))
-
-
-def _silu_gradient(g: Array, x: Array) -> Array:
-    rising, falling = stable_math.logistic_pair(x)
-    return g * (rising * (1 + stable_math.clamp(x) * falling))
-
-
-_SILU = Pointwise(
-    "silu",
-    value=lambda x: stable_math.gate(x, lax.logistic(stable_math.clamp(x))),
-    rules=_rules(_silu_gradient) | {"inverted": inverted.SILU},
-).declare(
-    math=Math("out = x * sigmoid(x)", "dx = g * sigmoid(x) * (1 + x * sigmoid(-x))"),
-    stock=jax.nn.silu,
-)
-
-
-def silu(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
-    """``x * sigmoid(x)``, also exported as ``swish``.
-
-    Residuals: ``"input"``, or ``"inverted"``, which saves the output and one bit, and gives the
-    slope to within 5e-4 in float32 and 2e-2 in bfloat16.
-
-    >>> print(f"{jax.grad(jaxops.silu)(0.0):.4f}")
-    0.5000
-    """
-    return apply(_SILU, {"x": x}, residual, implementation)
-
-
-def _mish_weight(x: Array) -> tuple[Array, Array]:
-    """``tanh(softplus(x))`` and ``x`` times its slope, as ratios in one exponential."""
-    x = stable_math.clamp(x, high=21.0)  # the weight is 1 to float64 precision from here on
-    growth = jnp.exp(x)
-    numerator = growth * (growth + 2)
-    inverse = 1 / (numerator + 2)
-    return numerator * inverse, 4 * x * (growth * inverse) * ((growth + 1) * inverse)
-
-
-_MISH = Pointwise(
-    "mish",
-    value=lambda x: stable_math.gate(x, _mish_weight(x)[0]),
-    rules=_rules(lambda g, x: g * jnp.add(*_mish_weight(x))),
-).declare(
-    math=Math(
-        "t = tanh(log(1 + exp(x))); out = x * t", "dx = g * (t + x * (1 - t**2) * sigmoid(x))"
-    ),
-    stock=jax.nn.mish,
-)
-
-
-def mish(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
-    """``x * tanh(softplus(x))``.
-
-    Residual: ``"input"``.
-
-    >>> print(f"{jax.grad(jaxops.mish)(0.0):.4f}")
-    0.6000
-    """
-    return apply(_MISH, {"x": x}, residual, implementation)
-
-
-def _hard_silu(x: Array) -> Array:
-    middle = stable_math.clamp(x, -3.0, 3.0)
-    return select(x >= 3, x, blocked(middle * (middle + 3) / 6, x <= -3))
-
-
-_HARD_SILU = Pointwise(
-    "hard_silu",
-    value=_hard_silu,
-    rules=_rules(lambda g, x: blocked(g * select(x >= 3, 1, (x + 1.5) / 3), x <= -3)),
-).declare(
-    math=Math("out = x * clip(x + 3, 0, 6) / 6", "dx = g * where(abs(x) < 3, x / 3 + 0.5, x > 0)"),
-    stock=jax.nn.hard_silu,
-)
-
-
-def hard_silu(
+def sigmoid(
     x: ArrayLike, *, residual: str | None = None, implementation: str | None = None
 ) -> Array:
-    """``x * hard_sigmoid(x)``, also exported as ``hard_swish``. The slope is 0 at -3 and 1 at 3.
+    """``y = 1 / (1 + exp(-x))``, with slope ``y * (1 - y)``.
 
-    Residual: ``"input"``.
+    Residuals: ``"output"``, ``"input"``. Only the input keeps the slope where ``y`` rounds to 1.
 
-    >>> print(f"{jax.grad(jaxops.hard_silu)(0.0):.4f}")
-    0.5000
-    """
-    return apply(_HARD_SILU, {"x": x}, residual, implementation)
-
-
-_LOG = Pointwise("log", value=lambda x: jnp.log(x), rules=_rules(lambda g, x: g / x)).declare(
-    math=Math("out = log(x)", "dx = g / x"),
-    stock=lambda x: jnp.log(x),
-    samples=[{"x": Draw(low=0.2)}],
-)
-
-
-def log(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
-    """The natural logarithm, with slope ``1 / x``.
-
-    Residual: ``"input"``.
-
-    >>> print(f"{jax.grad(jaxops.log)(4.0):.4f}")
+    >>> print(f"{jax.grad(jaxops.sigmoid)(0.0):.4f}")
     0.2500
     """
-    return apply(_LOG, {"x": x}, residual, implementation)
+    return apply(_SIGMOID, {"x": x}, residual, implementation)
 
 
-_SIN = Pointwise(
-    "sin", value=lambda x: jnp.sin(x), rules=_rules(lambda g, x: g * jnp.cos(x))
-).declare(math=Math("out = sin(x)", "dx = g * cos(x)"), stock=lambda x: jnp.sin(x))
+def _logistic_slope(x: Array) -> Array:
+    rising, falling = logistic_pair(x)
+    return rising * falling
 
 
-def sin(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
-    """The sine, with slope ``cos(x)``.
-
-    Residual: ``"input"``.
-
-    >>> print(f"{jax.grad(jaxops.sin)(0.0):.4f}")
-    1.0000
-    """
-    return apply(_SIN, {"x": x}, residual, implementation)
-
-
-_COS = Pointwise(
-    "cos", value=lambda x: jnp.cos(x), rules=_rules(lambda g, x: -g * jnp.sin(x))
-).declare(math=Math("out = cos(x)", "dx = -g * sin(x)"), stock=lambda x: jnp.cos(x))
-
-
-def cos(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
-    """The cosine, with slope ``-sin(x)``.
-
-    Residual: ``"input"``.
-
-    >>> print(f"{jax.grad(jaxops.cos)(1.0):.4f}")
-    -0.8415
-    """
-    return apply(_COS, {"x": x}, residual, implementation)
-
-
-_SQUARE = Pointwise(
-    "square", value=lambda x: x * x, rules=_rules(lambda g, x: 2 * (g * x)), keeps_integers=True
-).declare(math=Math("out = x**2", "dx = 2 * g * x"), stock=lambda x: jnp.square(x))
-
-
-def square(
-    x: ArrayLike, *, residual: str | None = None, implementation: str | None = None
-) -> Array:
-    """``x * x``, with slope ``2 * x``.
-
-    Residual: ``"input"``.
-
-    >>> print(f"{jax.grad(jaxops.square)(3.0):.4f}")
-    6.0000
-    """
-    return apply(_SQUARE, {"x": x}, residual, implementation)
-
-
-def _base(x: Array, exponent: Array) -> Array:
-    """``x``, except that ``0**0`` becomes ``1**0``, which has the same value and a slope of 0."""
-    return select((x == 0) & (exponent == 0), 1, x)
-
-
-def _power(x: Array, exponent: Array, integer: int | None) -> Array:
-    return (
-        jnp.power(_base(x, exponent), exponent) if integer is None else _integer_power(x, integer)
-    )
-
-
-def _integer_power(x: Array, exponent: int) -> Array:
-    # Mosaic has no negative integer powers.
-    if exponent < 0:
-        return _integer_power(1 / x, -exponent)
-    return x**exponent if exponent > 1 else x if exponent else jnp.ones_like(x)
-
-
-def _power_gradient(
-    backend: Backend, g: Array, x: Array, exponent: Array, integer: int | None
-) -> Array:
-    if integer is not None:
-        return g * (integer * _integer_power(x, integer - 1 if integer else 0))
-    lowered = exponent - 1
-    return g * (exponent * backend.power(_base(_base(x, exponent), lowered), lowered))
-
-
-def _exponent_gradient(backend: Backend, g: Array, x: Array, exponent: Array) -> Array:
-    value = backend.power(x, exponent)
-    flat = (x == 0) | (value == 0)
-    return blocked(g * value * jnp.log(select(flat, 1, x)), flat)
-
-
-_POWER = Pointwise(
-    "power",
-    operands=("x", "exponent"),
-    value=_power,
-    rules={"input": Rule({"x": _power_gradient, "exponent": _exponent_gradient})},
-    keeps_integers=True,
-).declare(
-    math=Math("out = x**exponent", "dx = g * exponent * x**(exponent - 1)"),
-    stock=lambda x, exponent: jnp.power(x, exponent),
-    samples=[
-        {"x": Draw(), "exponent": 3},
-        {"x": Draw(low=0.5), "exponent": Draw(("features",), -1.5, 2)},
-    ],
+_SIGMOID = declare(
+    sigmoid,
+    value=lambda x: lax.logistic(x),
+    rules=from_output_or_input(
+        lambda g, out: g * (out * (1 - out)), lambda g, x: g * _logistic_slope(x)
+    ),
+    stock=jax.nn.sigmoid,
+    math=Math("out = 1 / (1 + exp(-x))", "dx = g * out * (1 - out)"),
 )
 
 
-def power(
+def tanh(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
+    """The hyperbolic tangent ``y``, with slope ``1 - y**2``.
+
+    Residuals: ``"output"``, ``"input"``. Only the input keeps the slope where ``y`` rounds to ±1.
+
+    >>> print(f"{jax.grad(jaxops.tanh)(1.0):.4f}")
+    0.4200
+    """
+    return apply(_TANH, {"x": x}, residual, implementation)
+
+
+_TANH = declare(
+    tanh,
+    value=lambda x: jnp.tanh(x),
+    rules=from_output_or_input(
+        lambda g, out: g * ((1 - out) * (1 + out)), lambda g, x: g * (4 * _logistic_slope(2 * x))
+    ),
+    stock=lambda x: jnp.tanh(x),
+    math=Math("out = tanh(x)", "dx = g * (1 - out**2)"),
+)
+
+
+def elu(
     x: ArrayLike,
-    exponent: ArrayLike,
+    alpha: ArrayLike = 1.0,
     *,
     residual: str | None = None,
     implementation: str | None = None,
 ) -> Array:
-    """``x ** exponent``, with slope ``exponent * x ** (exponent - 1)``, and 0 for ``0 ** 0``.
+    """``x`` where it is positive, else ``alpha * (exp(x) - 1)``.
 
-    Residual: ``"input"``.
+    Residuals: ``"output"``, ``"input"``. The output tells the two sides apart only if ``alpha``
+    is a Python number of at least 0; otherwise the input is saved.
 
-    >>> print(f"{jax.grad(jaxops.power)(2.0, 3):.4f}")
-    12.0000
+    >>> print(f"{jax.grad(jaxops.elu)(-1.0):.4f}")
+    0.3679
     """
-    check_operand("power", "x", x)
-    integer = exponent if type(exponent) is int else None
-    if integer is not None and integer < 0 and not jnp.issubdtype(jnp.result_type(x), jnp.inexact):
-        reject("power", "exponent", "at least 0 when x and it are integers", exponent, TypeError)
-    return apply(_POWER, {"x": x, "exponent": exponent}, residual, implementation, integer=integer)
+    return apply(_ELU, {"x": x, "alpha": alpha}, residual, implementation)
+
+
+def _negative_part(x: Array) -> Array:
+    return select(x > 0, 0, x)
+
+
+def _elu(x: Array, alpha: Array | float) -> Array:
+    return select(x > 0, x, alpha * jnp.expm1(_negative_part(x)))
+
+
+def _elu_from_input(g: Array, x: Array, alpha: Array | float) -> Array:
+    return g * select(x > 0, 1, alpha * jnp.exp(_negative_part(x)))
+
+
+def _elu_from_output(g: Array, out: Array, alpha: Array | float) -> Array:
+    # A rounded output can lie below -alpha, which would flip the slope's sign.
+    return g * select(out > 0, 1, jnp.maximum(out + alpha, 0))
+
+
+def _elu_alpha_gradient(g: Array, x: Array) -> Array:
+    return zero_where(x > 0, g * expm1(_negative_part(x)))
+
+
+_ELU = declare(
+    elu,
+    operands=("x", "alpha"),
+    value=_elu,
+    rules={
+        "output": Rule({"x": _elu_from_output}, holds=lambda alpha: alpha >= 0),
+        "input": Rule({"x": _elu_from_input, "alpha": _elu_alpha_gradient}),
+    },
+    samples=[{"x": Draw(), "alpha": 0.7}, {"x": Draw(), "alpha": Draw((), -2, -1)}],
+    stock=jax.nn.elu,
+    math=Math("out = where(x > 0, x, alpha * expm1(x))", "dx = g * where(x > 0, 1, out + alpha)"),
+)
+
+
+def celu(
+    x: ArrayLike,
+    alpha: ArrayLike = 1.0,
+    *,
+    residual: str | None = None,
+    implementation: str | None = None,
+) -> Array:
+    """``x`` where it is positive, else ``alpha * (exp(x / alpha) - 1)``.
+
+    Residuals: ``"output"``, ``"input"``. Differentiating ``alpha`` saves the input.
+
+    >>> print(f"{jax.grad(jaxops.celu)(-2.0, 2.0):.4f}")
+    0.3679
+    """
+    check_known("celu", "alpha", alpha, "nonzero", lambda alpha: alpha != 0)
+    return apply(_CELU, {"x": x, "alpha": alpha}, residual, implementation)
+
+
+def _celu_exponent(x: Array, alpha: Array) -> Array:
+    return clamp(_negative_part(x) / alpha)
+
+
+def _celu(x: Array, alpha: Array) -> Array:
+    return select(x > 0, x, alpha * jnp.expm1(_celu_exponent(x, alpha)))
+
+
+def _celu_from_output(g: Array, out: Array, alpha: Array) -> Array:
+    return g * jnp.maximum(_negative_part(out) / alpha + 1, 0)
+
+
+def _celu_from_input(g: Array, x: Array, alpha: Array) -> Array:
+    return g * jnp.exp(_celu_exponent(x, alpha))
+
+
+def _celu_alpha_gradient(g: Array, x: Array, alpha: Array) -> Array:
+    exponent = _celu_exponent(x, alpha)
+    return zero_where(x > 0, g * (expm1(exponent) - exponent * jnp.exp(exponent)))
+
+
+_CELU = declare(
+    celu,
+    operands=("x", "alpha"),
+    value=_celu,
+    rules={
+        "output": Rule({"x": _celu_from_output}),
+        "input": Rule({"x": _celu_from_input, "alpha": _celu_alpha_gradient}),
+    },
+    samples=[{"x": Draw(), "alpha": 0.7}, {"x": Draw(), "alpha": Draw(("features",), 0.5, 2)}],
+    stock=jax.nn.celu,
+    math=Math(
+        "out = where(x > 0, x, alpha * expm1(x / alpha))",
+        "dx = g * where(x > 0, 1, out / alpha + 1)",
+    ),
+)
+
+
+def selu(x: ArrayLike, *, residual: str | None = None, implementation: str | None = None) -> Array:
+    """``1.0507 * elu(x, 1.6733)``, the self-normalising activation.
+
+    Residuals: ``"output"``, ``"input"``.
+
+    >>> print(f"{jax.grad(jaxops.selu)(1.0):.4f}")
+    1.0507
+    """
+    return apply(_SELU, {"x": x}, residual, implementation)
+
+
+# These are the fixed point of Klambauer et al., "Self-Normalizing Neural Networks".
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+_SELU = declare(
+    selu,
+    value=lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA),
+    rules=from_output_or_input(
+        lambda g, out: _SELU_SCALE * _elu_from_output(g, out / _SELU_SCALE, _SELU_ALPHA),
+        lambda g, x: _SELU_SCALE * _elu_from_input(g, x, _SELU_ALPHA),
+    ),
+    stock=jax.nn.selu,
+    math=Math(
+        "out = where(x > 0, 1.0507 * x, 1.7581 * expm1(x))",
+        "dx = g * where(x > 0, 1.0507, out + 1.7581)",
+    ),
+)
+
+
+def softplus(
+    x: ArrayLike, *, residual: str | None = None, implementation: str | None = None
+) -> Array:
+    """``y = log(1 + exp(x))``, with slope ``sigmoid(x) = 1 - exp(-y)``.
+
+    Residuals: ``"output"``, ``"input"``.
+
+    >>> print(f"{jax.grad(jaxops.softplus)(0.0):.4f}")
+    0.5000
+    """
+    return apply(_SOFTPLUS, {"x": x}, residual, implementation)
+
+
+def _softplus(x: Array) -> Array:
+    return select(x >= 0, x, 0) + log1p_of_fraction(jnp.exp(minus_abs(x)))
+
+
+_SOFTPLUS = declare(
+    softplus,
+    value=_softplus,
+    rules=from_output_or_input(
+        lambda g, out: g * one_minus_exp(-out), lambda g, x: g * logistic_pair(x)[0]
+    ),
+    stock=jax.nn.softplus,
+    math=Math("out = log(1 + exp(x))", "dx = g * sigmoid(x)"),
+)
+
+
+def log_sigmoid(
+    x: ArrayLike, *, residual: str | None = None, implementation: str | None = None
+) -> Array:
+    """``y = -softplus(-x)``, with slope ``sigmoid(-x) = 1 - exp(y)``.
+
+    Residuals: ``"output"``, ``"input"``.
+
+    >>> print(f"{jax.grad(jaxops.log_sigmoid)(0.0):.4f}")
+    0.5000
+    """
+    return apply(_LOG_SIGMOID, {"x": x}, residual, implementation)
+
+
+_LOG_SIGMOID = declare(
+    log_sigmoid,
+    value=lambda x: -_softplus(-x),
+    rules=from_output_or_input(
+        lambda g, out: g * one_minus_exp(out), lambda g, x: g * logistic_pair(x)[1]
+    ),
+    stock=jax.nn.log_sigmoid,
+    math=Math("out = -log(1 + exp(-x))", "dx = g * sigmoid(-x)"),
+)

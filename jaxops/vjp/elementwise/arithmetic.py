@@ -6,31 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops.vjp.core.call import apply
-from jaxops.vjp.core.record import Draw, Formula, Math, Op
-from jaxops.vjp.elementwise.rules import Pointwise, Rule
-
-
-def _binary(
-    name: str,
-    function: Callable[[Array, Array], Array],
-    dx: Formula,
-    dy: Formula,
-    math: Math,
-    keeps_integers: bool = True,
-) -> Op:
-    def value(x: Array, y: Array) -> Array:
-        return function(x, y)
-
-    rules = {"input": Rule({"x": dx, "y": dy})}
-    samples = [{"x": Draw(), "y": 1.5}, {"x": Draw(), "y": Draw(("features",), low=0.5)}]
-    op = Pointwise(name, value, rules, operands=("x", "y"), keeps_integers=keeps_integers)
-    return op.declare(math=math, stock=value, samples=samples)
-
-
-_NEGATIVE = Pointwise(
-    "negative", value=lambda x: -x, rules={"input": Rule({"x": lambda g: -g})}, keeps_integers=True
-).declare(math=Math("out = -x", "dx = -g"), stock=lambda x: jnp.negative(x))
+from jaxops.vjp.core.apply import apply
+from jaxops.vjp.core.record import Draw, Math, Op
+from jaxops.vjp.elementwise.rules import Formula, Rule, declare, from_input
 
 
 def negative(
@@ -44,7 +22,37 @@ def negative(
     return apply(_NEGATIVE, {"x": x}, residual, implementation)
 
 
-_ADD = _binary("add", jnp.add, lambda g: g, lambda g: g, Math("out = x + y", "dx = g; dy = g"))
+_NEGATIVE = declare(
+    negative,
+    value=lambda x: -x,
+    rules=from_input(lambda g: -g),
+    keeps_integers=True,
+    stock=lambda x: jnp.negative(x),
+    math=Math("out = -x", "dx = -g"),
+)
+
+
+def _declare_binary(
+    function: Callable[..., Array],
+    operation: Callable[[Array, Array], Array],
+    dx: Formula,
+    dy: Formula,
+    math: Math,
+    keeps_integers: bool = True,
+) -> Op:
+    def value(x: Array, y: Array) -> Array:
+        return operation(x, y)
+
+    return declare(
+        function,
+        operands=("x", "y"),
+        value=value,
+        rules={"input": Rule({"x": dx, "y": dy})},
+        keeps_integers=keeps_integers,
+        samples=[{"x": Draw(), "y": 1.5}, {"x": Draw(), "y": Draw(("features",), low=0.5)}],
+        stock=value,
+        math=math,
+    )
 
 
 def add(
@@ -59,8 +67,8 @@ def add(
     return apply(_ADD, {"x": x, "y": y}, residual, implementation)
 
 
-_SUBTRACT = _binary(
-    "subtract", jnp.subtract, lambda g: g, lambda g: -g, Math("out = x - y", "dx = g; dy = -g")
+_ADD = _declare_binary(
+    add, jnp.add, dx=lambda g: g, dy=lambda g: g, math=Math("out = x + y", "dx = g; dy = g")
 )
 
 
@@ -75,12 +83,12 @@ def subtract(
     return apply(_SUBTRACT, {"x": x, "y": y}, residual, implementation)
 
 
-_MULTIPLY = _binary(
-    "multiply",
-    jnp.multiply,
-    lambda g, y: g * y,
-    lambda g, x: g * x,
-    Math("out = x * y", "dx = g * y; dy = g * x"),
+_SUBTRACT = _declare_binary(
+    subtract,
+    jnp.subtract,
+    dx=lambda g: g,
+    dy=lambda g: -g,
+    math=Math("out = x - y", "dx = g; dy = -g"),
 )
 
 
@@ -95,13 +103,12 @@ def multiply(
     return apply(_MULTIPLY, {"x": x, "y": y}, residual, implementation)
 
 
-_DIVIDE = _binary(
-    "divide",
-    jnp.divide,
-    lambda g, y: g / y,
-    lambda g, x, y: -g * (x / y / y),
-    math=Math("out = x / y", "dx = g / y; dy = -g * x / y**2"),
-    keeps_integers=False,
+_MULTIPLY = _declare_binary(
+    multiply,
+    jnp.multiply,
+    dx=lambda g, y: g * y,
+    dy=lambda g, x: g * x,
+    math=Math("out = x * y", "dx = g * y; dy = g * x"),
 )
 
 
@@ -114,3 +121,13 @@ def divide(
     0.2500
     """
     return apply(_DIVIDE, {"x": x, "y": y}, residual, implementation)
+
+
+_DIVIDE = _declare_binary(
+    divide,
+    jnp.divide,
+    dx=lambda g, y: g / y,
+    dy=lambda g, x, y: -g * (x / y / y),
+    keeps_integers=False,
+    math=Math("out = x / y", "dx = g / y; dy = -g * x / y**2"),
+)

@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxops._base.checks import reject
 from jaxops._base.options import check_choice
-from jaxops.vjp.core.call import apply
-from jaxops.vjp.core.record import Formula, Math, reads
-from jaxops.vjp.elementwise.rules import Pointwise, Rule
+from jaxops._base.public import public
+from jaxops.vjp.core.apply import apply
+from jaxops.vjp.core.record import Math
+from jaxops.vjp.elementwise.rules import Formula, Formulas, Rule, make_op, reads
 
 _OWNER = "elementwise"
 _RESERVED = ("g", "out", "branch", "backend", "residual", "implementation")
@@ -37,6 +38,7 @@ def _boolean(name: str, branch: Formula) -> Formula:
     return checked
 
 
+@public
 def elementwise(
     name: str,
     value: Callable[..., Array],
@@ -47,7 +49,8 @@ def elementwise(
     """Declare an elementwise op, which then takes ``residual`` and ``implementation`` like ours.
 
     A formula's parameter names say what it reads, and exactly that is saved. Formulas receive
-    float32 or wider, and must not close over arrays: make those operands. Check the result with
+    float32 or wider, and must not close over arrays: make those operands. The op also serves as
+    the activation of ``gated`` and its kin, which then fuse its formulas. Check the result with
     ``jaxops.testing.check_op``.
 
     Args:
@@ -78,18 +81,18 @@ def elementwise(
     if branch is None and "mask" in gradients:
         reject(_OWNER, "branch", "given for the residual 'mask'", None)
 
-    readable, rules = ("g", *operands, "out", *["branch"] * (branch is not None)), {}
+    readable = ("g", *operands, "out") if branch is None else ("g", *operands, "out", "branch")
+    rules = {}
     for residual, given in gradients.items():
         check_choice(_OWNER, "a key of gradients", residual, ("input", "output", "mask"))
-        formulas = dict(given) if isinstance(given, Mapping) else {"x": given}
-        for operand, formula in formulas.items():
+        by_operand = dict(given) if isinstance(given, Mapping) else {"x": given}
+        for operand, formula in by_operand.items():
             check_choice(_OWNER, f"a key of gradients[{residual!r}]", operand, operands)
             if "g" not in reads(_checked(f"gradients[{residual!r}]", formula, readable)):
                 got = "a slope alone"
                 reject(_OWNER, f"gradients[{residual!r}]", "a function of the cotangent g", got)
-        rules[residual] = Rule(formulas, bits=int(residual == "mask"))
+        rules[residual] = Rule(by_operand, bits=int(residual == "mask"))
     taken = None if branch is None else _boolean(name, _checked("branch", branch, operands))
-    op = Pointwise(name, value, rules, taken, operands).record(stock=value, math=Math("", ""))
 
     def function(
         *args: Any, residual: str | None = None, implementation: str | None = None, **kwargs: Any
@@ -99,5 +102,12 @@ def elementwise(
         return apply(op, bound.arguments, residual, implementation)
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = value.__doc__
+    function.__module__, function.__doc__ = getattr(value, "__module__", ""), value.__doc__
+    choices = [
+        p for p in inspect.signature(function).parameters.values() if p.kind == p.KEYWORD_ONLY
+    ]
+    parameters = [*signature.parameters.values(), *choices]
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    formulas = Formulas(name, value, rules, taken, operands)
+    op = make_op(function, formulas, stock=value, math=Math("", ""))
     return function

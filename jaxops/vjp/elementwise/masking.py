@@ -1,5 +1,6 @@
 """Ops that replace some elements. A replaced element passes nothing on, not even NaN."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,44 +10,45 @@ from jax.typing import ArrayLike
 
 from jaxops._base.checks import (
     as_array,
+    as_operand,
     check_broadcast,
     check_broadcasts_to,
     check_known,
-    check_operand,
     check_real,
     is_number,
     reject,
+    unwrapped,
 )
 from jaxops._base.dtypes import cast, compute_dtype
-from jaxops._base.sharding import is_explicitly_sharded
-from jaxops._formula.stable_math import select
-from jaxops.vjp.core.call import apply
-from jaxops.vjp.core.record import Draw, Formula, Math, Op
-from jaxops.vjp.elementwise.rules import Pointwise, Rule, blocked, passed
+from jaxops._base.sharding import is_explicitly_sharded, shard_alike
+from jaxops._formula.fusion import Backend, fuse
+from jaxops._formula.stable_math import (
+    keep_where,
+    nonzero,
+    select,
+    zero_where,
+)
+from jaxops.vjp.core.apply import apply
+from jaxops.vjp.core.call import Call
+from jaxops.vjp.core.record import Draw, Math, Op, Residual, Saved
+from jaxops.vjp.elementwise.rules import Formula, Rule, declare
 
 
-def _filling(name: str, branch: Formula, **record: Any) -> Op:
-    return Pointwise(
-        name,
+def _declare_filling(function: Callable[..., Array], is_filled: Formula, **record: Any) -> Op:
+    gradients = {
+        "x": lambda g, branch: zero_where(branch, g),
+        "value": lambda g, branch: keep_where(branch, g),
+    }
+    return declare(
+        function,
         operands=("x", "value"),
         value=lambda x, value, branch: select(branch, value, x),
-        branch=branch,
-        rules={"mask": Rule({"x": blocked, "value": passed}, bits=1)},
+        branch=is_filled,
+        rules={"mask": Rule(gradients, bits=1)},
         keeps_integers=True,
         promotes=False,
-    ).declare(**record)
-
-
-_MASKED_FILL = _filling(
-    "masked_fill",
-    lambda mask: mask,
-    math=Math("out = where(mask, value, x)", "dx = where(mask, 0, g)"),
-    stock=lambda x, mask, value: jnp.where(mask, value, x),
-    samples=[
-        {"x": Draw(), "mask": Draw(kind="bool"), "value": -2.0},
-        {"x": Draw(), "mask": Draw(("features",), kind="bool"), "value": Draw(())},
-    ],
-)
+        **record,
+    )
 
 
 def masked_fill(
@@ -72,12 +74,15 @@ def masked_fill(
     return apply(_MASKED_FILL, operands, residual, implementation)
 
 
-_VALUE_MASK = _filling(
-    "value_mask",
+_MASKED_FILL = _declare_filling(
+    masked_fill,
     lambda mask: mask,
-    math=Math("out = where(mask == value, value, x)", "dx = where(mask == value, 0, g)"),
-    stock=lambda x, mask, value: jnp.where(mask == value, value, x),
-    samples=[{"x": Draw(), "mask": Draw(low=0, high=3, kind="int"), "value": 2.0}],
+    samples=[
+        {"x": Draw(), "mask": Draw(kind="bool"), "value": -2.0},
+        {"x": Draw(), "mask": Draw(("features",), kind="bool"), "value": Draw(())},
+    ],
+    stock=lambda x, mask, value: jnp.where(mask, value, x),
+    math=Math("out = where(mask, value, x)", "dx = where(mask, 0, g)"),
 )
 
 
@@ -99,23 +104,21 @@ def value_mask(
     mask, target = as_array("value_mask", "mask", mask), as_array("value_mask", "value", value)
     check_real("value_mask", "mask", mask)
     check_real("value_mask", "value", target)
-    check_broadcast("value_mask", {"mask": mask, "value": target})
+    check_broadcast("value_mask", mask=mask, value=target)
     with jax.numpy_rank_promotion("allow"):
-        matches = mask == target.astype(mask.dtype)
-    operands = {
-        "x": x,
-        "mask": matches,
-        "value": value,
-    }
+        matches = jnp.equal(
+            *shard_alike({"mask": mask, "value": target.astype(mask.dtype)}).values()
+        )
+    operands = {"x": x, "mask": matches, "value": value}
     return apply(_VALUE_MASK, operands, residual, implementation)
 
 
-_NANS_TO = _filling(
-    "nans_to",
-    lambda x: x != x,
-    math=Math("out = where(isnan(x), value, x)", "dx = where(isnan(x), 0, g)"),
-    stock=lambda x, value: jnp.where(jnp.isnan(x), value, x),
-    samples=[{"x": Draw(), "value": 0.0}],
+_VALUE_MASK = _declare_filling(
+    value_mask,
+    lambda mask: mask,
+    samples=[{"x": Draw(), "mask": Draw(low=0, high=3, kind="int"), "value": 2.0}],
+    stock=lambda x, mask, value: jnp.where(mask == value, value, x),
+    math=Math("out = where(mask == value, value, x)", "dx = where(mask == value, 0, g)"),
 )
 
 
@@ -136,35 +139,12 @@ def nans_to(
     return apply(_NANS_TO, {"x": x, "value": value}, residual, implementation)
 
 
-def _draw(key: Array, x: Array, keep: Array) -> Array:
-    sharding = jax.typeof(x).sharding if is_explicitly_sharded(x) else None
-    return jax.random.bernoulli(key, keep, jnp.shape(x), out_sharding=sharding)
-
-
-def _rescale(kept: Array, branch: Array, keep: Array) -> Array:
-    return passed(kept / cast(select(keep == 0, 1, keep), kept.dtype), branch)
-
-
-def _dropout_gradient(g: Array, branch: Array, keep: Array) -> Array:
-    return _rescale(g, branch, keep)
-
-
-_DROPOUT = Pointwise(
-    "dropout",
-    value=lambda x, branch, keep: _rescale(x, branch, keep),
-    branch=_draw,
-    rules={
-        "mask": Rule({"x": _dropout_gradient}, bits=1),
-        "key": Rule(
-            {"x": _dropout_gradient}, branch=lambda key, g, keep: _draw(key, g, keep), random=True
-        ),
-    },
-).declare(
-    math=Math("out = where(kept, x / (1 - rate), 0)", "dx = where(kept, g / (1 - rate), 0)"),
-    stock=lambda key, x, rate: jnp.where(
-        jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0
-    ),
-    samples=[{"key": Draw((), kind="key"), "x": Draw(), "rate": 0.25}],
+_NANS_TO = _declare_filling(
+    nans_to,
+    lambda x: x != x,
+    samples=[{"x": Draw(nans=0.25), "value": 0.5}],
+    stock=lambda x, value: jnp.where(jnp.isnan(x), value, x),
+    math=Math("out = where(isnan(x), value, x)", "dx = where(isnan(x), 0, g)"),
 )
 
 
@@ -186,15 +166,15 @@ def dropout(
     >>> print(jnp.unique(y))
     [0. 2.]
     """
-    check_operand("dropout", "x", x)
+    x = as_operand("dropout", "x", x)
     check_known("dropout", "rate", rate, "in [0, 1]", lambda rate: (rate >= 0) & (rate <= 1))
     if not is_number(rate):
-        rate = lax.stop_gradient(jnp.asarray(rate))
+        rate = lax.stop_gradient(as_array("dropout", "rate", rate))
         check_real("dropout", "rate", rate)
         check_broadcasts_to("dropout", "rate", rate, jnp.shape(x))
         # A 16-bit draw has too few distinct values to hit a small probability.
         rate = cast(rate, compute_dtype(rate.dtype))
-    operands = {"key": _as_key(key), "x": x, "keep": 1.0 - rate}
+    operands = {"key": _as_key(unwrapped(key)), "x": x, "keep": 1.0 - rate}
     return apply(_DROPOUT, operands, residual, implementation)
 
 
@@ -206,3 +186,44 @@ def _as_key(key: Any) -> Array:
         got = repr(key) if dtype is None else f"dtype {dtype} and shape {shape}"
         reject("dropout", "key", "a single PRNG key", got, TypeError)
     return key
+
+
+def _draw(key: Array, x: Array, keep: Array) -> Array:
+    sharding = jax.typeof(x).sharding if is_explicitly_sharded(x) else None
+    return jax.random.bernoulli(key, keep, jnp.shape(x), out_sharding=sharding)
+
+
+def _rescale(x: Array, is_kept: Array, keep: Array) -> Array:
+    return keep_where(is_kept, x / cast(nonzero(keep), x.dtype))
+
+
+def _save_key(call: Call, key: Array, x: Array, keep: ArrayLike) -> Saved:
+    # A second draw from the key itself would count as reuse under debug_key_reuse.
+    out = _DROPOUT.forward(key=key, x=x, keep=keep)
+    return Saved(out, {"key_data": jax.random.key_data(key), "keep": keep})
+
+
+def _from_key(call: Call, g: Array, key_data: Array, keep: Array) -> dict[str, Array]:
+    def gradient(backend: Backend, g: Array, is_kept: Array, keep: Array) -> dict[str, Array]:
+        return {"x": _rescale(g, is_kept, keep)}
+
+    # No kernel can draw the mask, so XLA does that first.
+    key = jax.random.wrap_key_data(key_data, dtype=call.types["key"].dtype)
+    operands = {"g": g, "is_kept": _draw(key, g, keep), "keep": keep}
+    return fuse(call.run_backward, gradient, operands, call.gradient_types())
+
+
+def _stock_dropout(key: Array, x: Array, rate: float) -> Array:
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+
+
+_DROPOUT: Op = declare(
+    dropout,
+    value=lambda x, branch, keep: _rescale(x, branch, keep),
+    branch=_draw,
+    rules={"mask": Rule({"x": lambda g, branch, keep: _rescale(g, branch, keep)}, bits=1)},
+    more_residuals={"key": Residual(_save_key, _from_key, recomputes=True)},
+    samples=[{"key": Draw((), kind="key"), "x": Draw(), "rate": 0.25}],
+    stock=_stock_dropout,
+    math=Math("out = where(kept, x / (1 - rate), 0)", "dx = where(kept, g / (1 - rate), 0)"),
+)

@@ -10,144 +10,28 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._base.checks import (
+    as_operand,
     check_known,
-    check_operand,
     is_number,
 )
 from jaxops._base.dtypes import widen
 from jaxops._base.options import check_choice
-from jaxops._formula.stable_math import select
-from jaxops.vjp.core.call import apply
+from jaxops._dispatch.choice import ROWS_WITH_TWO_COLUMN_SUMS, GpuKernels
+from jaxops._formula.fusion import Backend
+from jaxops._formula.stable_math import (
+    keep_where,
+    select,
+    zero_where,
+)
+from jaxops.vjp.core.apply import apply
 from jaxops.vjp.core.record import Draw, Math
 from jaxops.vjp.elementwise.piecewise import stock_clip
-from jaxops.vjp.elementwise.rules import Pointwise, Rule, blocked, passed
+from jaxops.vjp.elementwise.rules import Formula, Rule, declare
 
 _ROUNDING = {
     "half_away": lax.RoundingMethod.AWAY_FROM_ZERO,
     "half_even": lax.RoundingMethod.TO_NEAREST_EVEN,
 }
-
-
-class _Grid(NamedTuple):
-    position: Array  # of x on the integer grid, clipped to it
-    code: Array
-    below: Array
-    above: Array
-    inside: Array
-
-
-def _locate(
-    x: Array, scale: Array, zero_point: Array, qmin: Any, qmax: Any, rounding: str
-) -> _Grid:
-    # XLA would divide by a broadcast scale as x * (1 / scale), which moves near-ties.
-    position = x / select(x == x, scale, x) + zero_point
-    below, above = position < qmin, position > qmax
-    inside = (position >= qmin) & (position <= qmax)
-    position = select(below, qmin, select(above, qmax, position))
-    return _Grid(position, lax.round(position, _ROUNDING[rounding]), below, above, inside)
-
-
-@functools.partial(jax.jit, static_argnames=("qmin", "qmax"))
-def codes(x: Array, scale: Array, zero_point: Array, qmin: int, qmax: int) -> Array:
-    """The grid points that ``lsq_quantize`` rounds ``x`` to, as floats."""
-    x, scale, zero_point = jnp.broadcast_arrays(widen(x), scale, zero_point)
-    return _locate(x, scale, zero_point, qmin, qmax, "half_away").code
-
-
-def with_slope_of(surrogate: Array, value: Array) -> Array:
-    finite = select(jnp.isfinite(surrogate), surrogate, 0)
-    return lax.stop_gradient(value) + (finite - lax.stop_gradient(finite))
-
-
-def _quantize(
-    x: Array,
-    scale: Array,
-    zero_point: Array,
-    qmin: Array,
-    qmax: Array,
-    grad_scale: Array,
-    branch: _Grid,
-) -> Array:
-    scale = with_slope_of(scale * lax.stop_gradient(grad_scale), scale)
-    zero_point = with_slope_of(zero_point * lax.stop_gradient(grad_scale), zero_point)
-    unrounded = select(
-        branch.inside,
-        passed(x, branch.inside) / scale + zero_point,
-        select(branch.below, qmin, qmax),
-    )
-    return (with_slope_of(unrounded, branch.code) - zero_point) * scale
-
-
-def _scale_gradient(g: Array, branch: _Grid, zero_point: Array, grad_scale: Array) -> Array:
-    return grad_scale * g * (branch.code - select(branch.inside, branch.position, zero_point))
-
-
-def _stock(
-    x: Array,
-    scale: Array,
-    zero_point: ArrayLike = 0.0,
-    *,
-    qmin: int,
-    qmax: int,
-    grad_scale: float = 1.0,
-) -> Array:
-    """LSQ as it is usually written with ``stop_gradient``."""
-
-    def slowed(parameter: Any) -> Array:
-        return parameter * grad_scale + lax.stop_gradient(parameter - parameter * grad_scale)
-
-    scale, zero_point = slowed(scale), slowed(zero_point)
-    position = stock_clip(x / scale + zero_point, qmin, qmax)
-    return (position + lax.stop_gradient(lax.round(position) - position) - zero_point) * scale
-
-
-_LSQ_QUANTIZE = Pointwise(
-    "lsq_quantize",
-    operands=("x", "scale", "zero_point", "qmin", "qmax", "grad_scale"),
-    value=_quantize,
-    branch=_locate,
-    rules={
-        "input": Rule(
-            {
-                "x": lambda g, branch: passed(g, branch.inside),
-                "scale": _scale_gradient,
-                "zero_point": lambda g, branch, scale, grad_scale: blocked(
-                    -grad_scale * scale * g, branch.inside
-                ),
-                "qmin": lambda g, branch, scale: passed(g * scale, branch.below),
-                "qmax": lambda g, branch, scale: passed(g * scale, branch.above),
-                "grad_scale": lambda g: jnp.zeros_like(g),  # the value does not depend on it
-            }
-        )
-    },
-    promotes=False,
-).declare(
-    math=Math(
-        (
-            "v = x / scale + zero_point; "
-            "q = round(clip(v, qmin, qmax)); "
-            "out = (q - zero_point) * scale"
-        ),
-        (
-            "inside = (v >= qmin) * (v <= qmax); "
-            "dx = g * inside; "
-            "dscale = grad_scale * g * (q - where(inside, v, zero_point))"
-        ),
-    ),
-    stock=_stock,
-    samples=[
-        {"x": Draw(), "scale": Draw((), 0.3, 0.4), "qmin": -8, "qmax": 7},
-        {
-            "x": Draw(),
-            "scale": Draw(("features",), 0.2, 0.6),
-            "zero_point": Draw(("features",), 5, 9),
-            "qmin": 0,
-            "qmax": 15,
-            "grad_scale": 0.25,
-        },
-    ],
-    straight_through=True,
-)
 
 
 def lsq_quantize(
@@ -185,15 +69,160 @@ def lsq_quantize(
     >>> print(jaxops.lsq_quantize(jnp.array([0.3, 0.8, 9.0]), 0.5, qmin=-8, qmax=7))
     [0.5 1.  3.5]
     """
-    name = _LSQ_QUANTIZE.name
+    name = "lsq_quantize"
     check_choice(name, "rounding", rounding, tuple(_ROUNDING))
     if is_number(scale):
         check_known(name, "scale", scale, "positive", lambda scale: scale > 0)
-    check_operand(name, "qmax", qmax)
+    qmax = as_operand(name, "qmax", qmax)
     if not isinstance(qmax, jax.core.Tracer):
         check_known(
             name, "qmin", qmin, f"at most qmax={qmax}", lambda qmin: qmin <= np.asarray(qmax)
         )
+    if isinstance(grad_scale := as_operand(name, "grad_scale", grad_scale), jax.core.Tracer):
+        grad_scale = lax.stop_gradient(grad_scale)  # The value does not depend on it.
     operands = {"x": x, "scale": scale, "zero_point": zero_point}
     operands |= {"qmin": qmin, "qmax": qmax, "grad_scale": grad_scale}
     return apply(_LSQ_QUANTIZE, operands, residual, implementation, rounding=rounding)
+
+
+class _Grid(NamedTuple):
+    """Where ``x`` falls on the integer grid."""
+
+    position: Array  # It is clipped to the grid, and not yet rounded.
+    code: Array
+    below: Array
+    above: Array
+    inside: Array
+
+
+def _locate(
+    x: Array, scale: Array, zero_point: Array, qmin: Any, qmax: Any, rounding: str
+) -> _Grid:
+    # XLA would divide by a broadcast scale as x * (1 / scale), which moves near-ties.
+    position = x / select(x == x, scale, x) + zero_point
+    below, above = position < qmin, position > qmax
+    inside = (position >= qmin) & (position <= qmax)
+    position = select(below, qmin, select(above, qmax, position))
+    return _Grid(position, lax.round(position, _ROUNDING[rounding]), below, above, inside)
+
+
+@functools.partial(jax.jit, static_argnames=("qmin", "qmax"))
+def codes(x: Array, scale: Array, zero_point: Array, qmin: int, qmax: int) -> Array:
+    """The grid points that ``lsq_quantize`` rounds ``x`` to, as floats."""
+    x, scale, zero_point = jnp.broadcast_arrays(widen(x), scale, zero_point)
+    return _locate(x, scale, zero_point, qmin, qmax, "half_away").code
+
+
+def straight_through(surrogate: Array, value: Array) -> Array:
+    """``value``, with the derivatives of ``surrogate``."""
+    finite = keep_where(jnp.isfinite(surrogate), surrogate)
+    return lax.stop_gradient(value) + (finite - lax.stop_gradient(finite))
+
+
+def _quantize(
+    x: Array,
+    scale: Array,
+    zero_point: Array,
+    qmin: Array,
+    qmax: Array,
+    grad_scale: Array,
+    branch: _Grid,
+) -> Array:
+    scale = straight_through(scale * grad_scale, scale)
+    zero_point = straight_through(zero_point * grad_scale, zero_point)
+    unrounded = select(
+        branch.inside,
+        keep_where(branch.inside, x) / scale + zero_point,
+        select(branch.below, qmin, qmax),
+    )
+    return (straight_through(unrounded, branch.code) - zero_point) * scale
+
+
+# A second derivative must see the rounding and grad_scale in these formulas as the first one does,
+# or the Hessian is not symmetric.
+def _slowed(backend: Backend, parameter: Array, grad_scale: Array) -> Array:
+    return backend.with_slope(parameter * jnp.ones_like(grad_scale), parameter, grad_scale)
+
+
+def _scale_gradient(
+    backend: Backend, g: Array, branch: _Grid, zero_point: Array, grad_scale: Array
+) -> Array:
+    code = backend.with_slope(branch.code, branch.position, 1.0)
+    origin = select(branch.inside, branch.position, _slowed(backend, zero_point, grad_scale))
+    return grad_scale * g * (code - origin)
+
+
+def _zero_point_gradient(
+    backend: Backend, g: Array, branch: _Grid, scale: Array, grad_scale: Array
+) -> Array:
+    return zero_where(branch.inside, -grad_scale * _slowed(backend, scale, grad_scale) * g)
+
+
+def _qmin_gradient(
+    backend: Backend, g: Array, branch: _Grid, scale: Array, grad_scale: Array
+) -> Array:
+    return keep_where(branch.below, g * _slowed(backend, scale, grad_scale))
+
+
+def _qmax_gradient(
+    backend: Backend, g: Array, branch: _Grid, scale: Array, grad_scale: Array
+) -> Array:
+    return keep_where(branch.above, g * _slowed(backend, scale, grad_scale))
+
+
+_GRADIENTS: dict[str, Formula] = {
+    "x": lambda g, branch: keep_where(branch.inside, g),
+    "scale": _scale_gradient,
+    "zero_point": _zero_point_gradient,
+    "qmin": _qmin_gradient,
+    "qmax": _qmax_gradient,
+}
+
+
+def _stock(
+    x: Array,
+    scale: Array,
+    zero_point: ArrayLike = 0.0,
+    *,
+    qmin: int,
+    qmax: int,
+    grad_scale: float = 1.0,
+) -> Array:
+    """LSQ as it is usually written with ``stop_gradient``."""
+
+    def slowed(parameter: Any) -> Array:
+        return parameter * grad_scale + lax.stop_gradient(parameter - parameter * grad_scale)
+
+    scale, zero_point = slowed(scale), slowed(zero_point)
+    position = stock_clip(x / scale + zero_point, qmin, qmax)
+    return (position + lax.stop_gradient(lax.round(position) - position) - zero_point) * scale
+
+
+_LSQ_QUANTIZE = declare(
+    lsq_quantize,
+    operands=("x", "scale", "zero_point", "qmin", "qmax", "grad_scale"),
+    value=_quantize,
+    branch=_locate,
+    rules={"input": Rule(_GRADIENTS)},
+    promotes=False,
+    gpu_kernels=GpuKernels(backward_widths=ROWS_WITH_TWO_COLUMN_SUMS),
+    straight_through=True,
+    samples=[
+        {"x": Draw(), "scale": Draw((), 0.3, 0.4), "qmin": -8, "qmax": 7},
+        {
+            "x": Draw(),
+            "scale": Draw(("features",), 0.2, 0.6),
+            "zero_point": Draw(("features",), 5, 9),
+            "qmin": 0,
+            "qmax": 15,
+            "grad_scale": 0.25,
+        },
+    ],
+    stock=_stock,
+    math=Math(
+        "v = x / scale + zero_point; q = round(clip(v, qmin, qmax)); "
+        "out = (q - zero_point) * scale",
+        "inside = (v >= qmin) * (v <= qmax); dx = g * inside; "
+        "dscale = grad_scale * g * (q - where(inside, v, zero_point))",
+    ),
+)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxops._base.shapes import Shape
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
-_ASSUMED_DEVICES = 8  # shardings given only to jit are invisible while tracing
+_ASSUMED_DEVICES = 8  # Shardings given only to jit are invisible while tracing.
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Chunks:
     def scan(self, step: Step, totals: Any, arrays: Any) -> tuple[Any, Any]:
         """Like ``lax.scan``, where ``arrays`` and the stepwise results lead with the token axes."""
         if not jax.export.is_symbolic_dim(self.run):
+            if self.width == self.run:
+                return step(totals, arrays)
             return self._scan(step, totals, arrays, self.run // self.width)
         # A symbolic length might be shorter than a chunk, so it is filled up with zeros.
         count = (self.run - 1) // self.width + 1

@@ -7,122 +7,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._base.checks import is_number, reject
-from jaxops._base.dtypes import cast, compute_dtype, float_dtype, is_float
-from jaxops._formula.fusion import Values
-from jaxops.vjp.core.call import apply
-from jaxops.vjp.core.record import Call, Draw, Math, Op, Residual, Saved, fuse_forward, register
-from jaxops.vjp.elementwise.rules import blocked
-from jaxops.vjp.loss import entropy
-
-
-def _run(values: Values, call: Call | None = None) -> tuple[Array, Values, Values]:
-    """The losses, the arrays that they come from, and the row statistics."""
-    logits, labels = jnp.asarray(values["logits"]), values["labels"]
-    dtype = float_dtype(jnp.result_type(logits, *[labels] * is_float(labels)))
-    arrays = {
-        name: values[name] for name in entropy.REGULARIZERS if isinstance(values[name], Array)
-    }
-    arrays["logits"] = cast(logits, float_dtype(logits.dtype))
-    arrays |= entropy.targets(labels, logits.shape[-1], values["ignore_index"])
-    names = ("loss", "peak", "log_total", *["mass"] * is_float(labels))
-    outputs = dict.fromkeys(
-        names, jax.ShapeDtypeStruct((*logits.shape[:-1], 1), compute_dtype(dtype))
-    )
-    settings = {name: values[name] for name in entropy.REGULARIZERS}
-    statistics = fuse_forward(
-        call, entropy.losses, settings, arrays, outputs, axes=(-1,), row_values=names
-    )
-    return cast(statistics.pop("loss")[..., 0], dtype), arrays, statistics
-
-
-def _forward(values: Values) -> Array:
-    """Blanks the ignored rows, or JAX's own gradient would carry a NaN out of them."""
-    logits = jnp.asarray(values["logits"])
-    classes = entropy.targets(values["labels"], logits.shape[-1], values["ignore_index"]).get(
-        "classes"
-    )
-    return _run(
-        {
-            **values,
-            "logits": logits if classes is None else blocked(logits, classes == entropy.IGNORED),
-        }
-    )[0]
-
-
-def _save(call: Call, values: Values) -> Saved:
-    return Saved(*_run(values, call))
-
-
-def _backward(call: Call, saved: Values, g: Array) -> Values:
-    return call.fuse(entropy.gradients, {**saved, "g": g[..., None]}, axes=(-1,))
-
-
-def _check(values: Values) -> None:
-    shape = jnp.shape(values["logits"])
-    if not shape or shape[-1] == 0:
-        reject(
-            "cross_entropy", "logits", "an array with classes on its last axis", f"shape {shape}"
-        )
-    entropy.check_labels("cross_entropy", values["labels"], shape)
-
-
-def stock(
-    logits: Array,
-    labels: Array,
-    ignore_index: int = -100,
-    label_smoothing: Any = 0.0,
-    z_loss: Any = 0.0,
-) -> Array:
-    """The loss as Optax writes it, for integer labels without smoothing and for probabilities."""
-    count, normalizer = logits.shape[-1], jax.nn.logsumexp(logits, -1)
-    if is_float(labels) or not is_number(label_smoothing) or label_smoothing:
-        given = labels if is_float(labels) else jax.nn.one_hot(labels, count, dtype=logits.dtype)
-        target = (1 - label_smoothing) * given + label_smoothing / count
-        loss = -(target * jax.nn.log_softmax(logits)).sum(-1)
-    else:
-        loss = normalizer - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
-    loss += z_loss * normalizer**2
-    return loss if is_float(labels) else jnp.where(labels == ignore_index, 0, loss)
-
-
-_CLASSES = Draw(("batch",), 0, 8, "int")
-
-_CROSS_ENTROPY = register(
-    Op(
-        "cross_entropy",
-        _forward,
-        {"input": Residual(_save, _backward, recomputes=True)},
-        _check,
-        stock,
-        tuned=lambda values: _run(values)[0],
-        math=Math(
-            (
-                "t = (1 - label_smoothing) * one_hot(labels) + label_smoothing / classes; "
-                "z = log(sum(exp(logits))); "
-                "out = z - sum(t * logits) + z_loss * z**2"
-            ),
-            "dlogits = g * (exp(logits - z) * (1 + 2 * z_loss * z) - t)",
-        ),
-        samples=[
-            {"logits": Draw(), "labels": _CLASSES},
-            {
-                "logits": Draw(),
-                "labels": _CLASSES,
-                "ignore_index": 3,
-                "label_smoothing": 0.1,
-                "z_loss": 0.01,
-            },
-            {
-                "logits": Draw(),
-                "labels": Draw(low=0, high=0.02),
-                "label_smoothing": Draw((), 0.1, 0.2),
-                "z_loss": Draw((), 0.01, 0.02),
-            },
-        ],
-        optional=entropy.REGULARIZERS,
-    )
+from jaxops._base.checks import (
+    is_number,
+    reject,
 )
+from jaxops._base.dtypes import cast, compute_dtype, float_dtype, is_float
+from jaxops._base.sharding import shard_alike
+from jaxops._dispatch.choice import (
+    WIDE_ROWS,
+    GpuKernels,
+)
+from jaxops._formula.fusion import Runner, Values, evaluate, fuse
+from jaxops.vjp.core.apply import apply
+from jaxops.vjp.core.call import Call
+from jaxops.vjp.core.record import Draw, Math, Op, Residual, Saved, register
+from jaxops.vjp.loss import entropy
+from jaxops.vjp.loss.entropy import Scalar
 
 
 def cross_entropy(
@@ -158,3 +58,114 @@ def cross_entropy(
         implementation,
         ignore_index=ignored,
     )
+
+
+def _run(
+    run: Runner,
+    logits: Array,
+    labels: Array,
+    label_smoothing: Scalar,
+    z_loss: Scalar,
+    ignore_index: int | None,
+) -> Saved:
+    dtype = float_dtype(jnp.result_type(logits, labels) if is_float(labels) else logits.dtype)
+    operands = {
+        "logits": cast(logits, float_dtype(logits.dtype)),
+        "labels": entropy.prepare_labels(labels, logits.shape[-1], ignore_index),
+        "label_smoothing": label_smoothing,
+        "z_loss": z_loss,
+    }
+    names = ("loss", *entropy.statistic_names(labels))
+    per_row = jax.ShapeDtypeStruct((*logits.shape[:-1], 1), compute_dtype(dtype))
+    outputs = dict.fromkeys(names, per_row)
+    statistics = fuse(run, entropy.losses, operands, outputs, axes=(-1,), row_values=names)
+    return Saved(cast(statistics.pop("loss")[..., 0], dtype), operands, statistics)
+
+
+def _forward(**arguments: Any) -> Array:
+    return _run(evaluate, **arguments).out
+
+
+def _differentiable(
+    logits: Array, labels: Array, ignore_index: int | None, **rest: Scalar
+) -> Array:
+    """Blanks the ignored rows, or JAX's own gradient would carry a NaN out of them."""
+    prepared = entropy.prepare_labels(labels, logits.shape[-1], ignore_index)
+    alike = shard_alike({"rows": logits, "labels": prepared})
+    return _forward(
+        logits=entropy.zero_where_ignored(**alike), labels=labels, ignore_index=ignore_index, **rest
+    )
+
+
+def _save(call: Call, **arguments: Any) -> Saved:
+    return _run(call.run_forward, **arguments)
+
+
+def _backward(call: Call, g: Array, ignore_index: int | None, **saved: Any) -> Values:
+    operands = {**saved, "g": g[..., None]}
+    return fuse(call.run_backward, entropy.gradients, operands, call.gradient_types(), axes=(-1,))
+
+
+def _check(logits: Array, labels: Array, **_: Any) -> None:
+    shape = jnp.shape(logits)
+    if not shape or shape[-1] == 0:
+        accepted = "an array with classes on its last axis"
+        reject("cross_entropy", "logits", accepted, f"shape {shape}")
+    entropy.check_labels("cross_entropy", labels, shape)
+
+
+def stock(
+    logits: Array,
+    labels: Array,
+    ignore_index: int = -100,
+    label_smoothing: Any = 0.0,
+    z_loss: Any = 0.0,
+) -> Array:
+    """The loss as Optax writes it, for integer labels without smoothing and for probabilities."""
+    count, normalizer = logits.shape[-1], jax.nn.logsumexp(logits, -1)
+    if is_float(labels) or not is_number(label_smoothing) or label_smoothing:
+        given = labels if is_float(labels) else jax.nn.one_hot(labels, count, dtype=logits.dtype)
+        target = (1 - label_smoothing) * given + label_smoothing / count
+        loss = -(target * jax.nn.log_softmax(logits)).sum(-1)
+    else:
+        loss = normalizer - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+    loss += z_loss * normalizer**2
+    return loss if is_float(labels) else jnp.where(labels == ignore_index, 0, loss)
+
+
+_CLASSES = Draw(("batch",), 0, 8, "int")
+
+_CROSS_ENTROPY = register(
+    Op(
+        cross_entropy,
+        _forward,
+        {"input": Residual(_save, _backward, recomputes=True)},
+        _check,
+        autodiff_forward=_differentiable,
+        optional=("label_smoothing", "z_loss"),
+        gpu_kernels=GpuKernels(forward_widths=WIDE_ROWS, reduces_rows=True),
+        samples=[
+            {"logits": Draw(), "labels": _CLASSES},
+            {
+                "logits": Draw(),
+                "labels": _CLASSES,
+                "ignore_index": 2,
+                "label_smoothing": 0.1,
+                "z_loss": 0.01,
+            },
+            {
+                "logits": Draw(),
+                "labels": Draw(low=0, high=0.02),
+                "label_smoothing": Draw((), 0.1, 0.2),
+                "z_loss": Draw((), 0.01, 0.02),
+            },
+        ],
+        stock=stock,
+        math=Math(
+            "t = (1 - label_smoothing) * one_hot(labels) + label_smoothing / classes; "
+            "z = log(sum(exp(logits))); "
+            "out = z - sum(t * logits) + z_loss * z**2",
+            "dlogits = g * (exp(logits - z) * (1 + 2 * z_loss * z) - t)",
+        ),
+    )
+)

@@ -1,7 +1,7 @@
 """The cross-entropy of rows of logits, and its gradients, as both losses compute them.
 
-The formulas read ``logits``, the operands ``label_smoothing`` and ``z_loss`` (None for 0), and
-either ``labels`` (probabilities) or ``classes`` (integers, with a last axis of size 1).
+In the formulas ``labels`` are probabilities, or else integer classes with a last axis of size 1.
+``label_smoothing`` and ``z_loss`` are None for 0.
 """
 
 from typing import Any
@@ -9,16 +9,28 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._base.checks import as_array, as_int, check_known, is_number, reject
-from jaxops._base.dtypes import cast, is_float
+from jaxops._base.checks import (
+    as_array,
+    as_int,
+    as_operand,
+    check_known,
+    is_number,
+    reject,
+)
+from jaxops._base.dtypes import is_float
 from jaxops._base.shapes import Shape
-from jaxops._formula.fusion import Backend, Values, XlaBackend
-from jaxops._formula.stable_math import below_infinity, clamp, select
-from jaxops.vjp.elementwise.rules import blocked
-from jaxops.vjp.softmax import nonzero
+from jaxops._formula.fusion import Backend
+from jaxops._formula.stable_math import (
+    below_infinity,
+    clamp,
+    nan_where,
+    nonzero,
+    select,
+    zero_where,
+)
 
 IGNORED, OUT_OF_RANGE = -1, -2
-REGULARIZERS = ("label_smoothing", "z_loss")
+Scalar = Array | float | None
 
 
 def loss_arguments(
@@ -28,8 +40,8 @@ def loss_arguments(
     check_known(op, "label_smoothing", label_smoothing, "in [0, 1]", lambda s: (s >= 0) & (s <= 1))
     check_known(op, "z_loss", z_loss, "at least 0", lambda weight: weight >= 0)
     operands: dict[str, Any] = {"labels": as_array(op, "labels", labels)}
-    for name, value in zip(REGULARIZERS, (label_smoothing, z_loss), strict=True):
-        if jnp.ndim(value):
+    for name, given in (("label_smoothing", label_smoothing), ("z_loss", z_loss)):
+        if jnp.ndim(value := as_operand(op, name, given)):
             reject(op, name, "a scalar", f"shape {jnp.shape(value)}")
         operands[name] = None if is_number(value) and value == 0 else value
     return operands, None if ignore_index is None else as_int(op, "ignore_index", ignore_index)
@@ -45,16 +57,25 @@ def check_labels(op: str, labels: Array, shape: Shape) -> None:
         reject(op, "labels", accepted, got)
 
 
-def targets(labels: Array, count: int, ignore_index: int | None) -> dict[str, Array]:
+def prepare_labels(labels: Array, count: int, ignore_index: int | None) -> Array:
+    """The user's labels as the formulas take them, for ``count`` classes."""
     if is_float(labels):
-        return {"labels": labels}
+        return labels
     # A bound that the labels' dtype cannot hold would wrap around in the comparison.
     info = jnp.iinfo(labels.dtype)
     in_range = (labels >= 0) & (labels <= labels.dtype.type(min(count - 1, info.max)))
     classes = select(in_range, labels.astype(jnp.int32), OUT_OF_RANGE)
     if ignore_index is not None and info.min <= ignore_index <= info.max:
         classes = select(labels == labels.dtype.type(ignore_index), IGNORED, classes)
-    return {"classes": classes[..., None]}
+    return classes[..., None]
+
+
+def zero_where_ignored(labels: Array, rows: Array) -> Array:
+    return rows if is_float(labels) else zero_where(labels == IGNORED, rows)
+
+
+def _nan_where_out_of_range(labels: Array, rows: Array) -> Array:
+    return rows if is_float(labels) else nan_where(labels == OUT_OF_RANGE, rows)
 
 
 def _shift(logits: Array, peak: Array) -> Array:
@@ -62,70 +83,71 @@ def _shift(logits: Array, peak: Array) -> Array:
     return select(logits == jnp.inf, 0, logits - select(peak == -jnp.inf, 0, peak))
 
 
-def _distribution(backend: Backend, values: Values) -> tuple[Array, Array]:
-    """The target probabilities before and after smoothing."""
-    if "classes" in values:
-        given = (backend.index == values["classes"]).astype(values["logits"].dtype)
-    else:
-        given = values["labels"]
-    smoothing = values["label_smoothing"]
-    return given, given if smoothing is None else (
-        1 - smoothing
-    ) * given + smoothing / backend.count
+def _probabilities(backend: Backend, labels: Array, dtype: Any) -> Array:
+    return labels if is_float(labels) else (backend.index == labels).astype(dtype)
 
 
-def _by_class(values: Values, result: Array) -> Array:
-    if "classes" not in values:
-        return result
-    poisoned = result * select(values["classes"] == OUT_OF_RANGE, jnp.nan, 1)
-    return blocked(poisoned, values["classes"] == IGNORED)
+def _smoothed(backend: Backend, given: Array, smoothing: Scalar) -> Array:
+    return given if smoothing is None else (1 - smoothing) * given + smoothing / backend.count
 
 
-def losses(values: Values) -> dict[str, Array]:
-    """Per row, the ``loss`` and the statistics that ``gradients`` reads."""
-    backend, logits = values["backend"], values["logits"]
+def statistic_names(labels: Array) -> tuple[str, ...]:
+    """What ``losses`` gives ``gradients`` per row. Probabilities need not have a mass of 1."""
+    return ("peak", "log_total", "mass") if is_float(labels) else ("peak", "log_total")
+
+
+def losses(
+    backend: Backend, logits: Array, labels: Array, label_smoothing: Scalar, z_loss: Scalar
+) -> dict[str, Array]:
+    """Per row, the ``loss`` and the statistics."""
     peak, largest = backend.max(logits), float(jnp.finfo(logits.dtype).max)
-    # The exponential of _shift, by arithmetic alone, which a CPU fuses into the sum.
+    # This is the exponential of _shift by arithmetic alone, which a CPU fuses into the sum.
     weights = jnp.exp(below_infinity(logits) - clamp(peak, -largest, largest))
-    one_class = "classes" in values and values["label_smoothing"] is None
-    logit = backend.pick(logits, values["classes"]) if one_class else None
+    is_one_class = not is_float(labels) and label_smoothing is None
+    logit, mass = backend.pick(logits, labels) if is_one_class else None, None
     if logit is not None:
-        total, picked, mass = backend.sum(weights, simple=1)[0], _shift(logit, peak), []
+        total, picked = backend.sum(weights, fusible=1)[0], _shift(logit, peak)
     else:
-        shifted, (_, target) = _shift(logits, peak), _distribution(backend, values)
+        shifted = _shift(logits, peak)
+        target = _smoothed(backend, _probabilities(backend, labels, logits.dtype), label_smoothing)
         # A class with no weight may have a logit of -inf.
-        weighted = target * blocked(shifted, (target == 0) & (shifted == -jnp.inf))
-        terms = weights, weighted, *[target] * ("labels" in values)
-        total, picked, *mass = backend.sum(*terms, simple=1)
-    statistics = {"peak": peak, "log_total": jnp.log(nonzero(total))}
-    if mass:  # probabilities need not add up to 1
-        statistics["mass"] = mass[0]
-    loss = statistics.get("mass", 1) * statistics["log_total"] - picked
-    if values["z_loss"] is not None:
-        loss += values["z_loss"] * jnp.square(peak + statistics["log_total"])
-    return {"loss": _by_class(values, loss), **statistics}
-
-
-def widened(values: Values) -> dict[str, Any]:
-    """``values`` in the dtype of their logits, with the backend that XLA evaluates rows by."""
-    logits = values["logits"]
-    floats = {name: cast(v, logits.dtype) if is_float(v) else v for name, v in values.items()}
-    return floats | {"backend": XlaBackend(logits.shape, (-1,))}
-
-
-def gradients(values: Values) -> dict[str, Array]:
-    """Per logit, from ``g`` and the statistics of its row; scalars' gradients are their sums."""
-    backend, g = values["backend"], values["g"]
-    surprise = values["log_total"] - _shift(values["logits"], values["peak"])
-    probability, (given, target) = jnp.exp(-surprise), _distribution(backend, values)
-    smoothing, z_loss = (values[name] for name in REGULARIZERS)
-    pull, slopes = values.get("mass", 1), {}
+        weighted = target * zero_where((target == 0) & (shifted == -jnp.inf), shifted)
+        if is_float(labels):
+            total, picked, mass = backend.sum(weights, weighted, target, fusible=1)
+        else:
+            total, picked = backend.sum(weights, weighted, fusible=1)
+    log_total = jnp.log(nonzero(total))
+    loss = (log_total if mass is None else mass * log_total) - picked
     if z_loss is not None:
-        logsumexp = values["peak"] + values["log_total"]
-        pull += 2 * z_loss * logsumexp
+        loss += z_loss * jnp.square(peak + log_total)
+    loss = zero_where_ignored(labels, _nan_where_out_of_range(labels, loss))
+    results = {"loss": loss, "peak": peak, "log_total": log_total}
+    return results if mass is None else results | {"mass": mass}
+
+
+def gradients(
+    backend: Backend,
+    g: Array,
+    logits: Array,
+    labels: Array,
+    label_smoothing: Scalar,
+    z_loss: Scalar,
+    peak: Array,
+    log_total: Array,
+    mass: Any = 1,
+) -> dict[str, Array]:
+    """Per logit, from ``g`` and the statistics of its row; scalars' gradients are their sums."""
+    surprise = log_total - _shift(logits, peak)
+    probability, given = jnp.exp(-surprise), _probabilities(backend, labels, logits.dtype)
+    slopes = {}
+    if z_loss is not None:
+        logsumexp = peak + log_total
+        mass = mass + 2 * z_loss * logsumexp
         slopes["z_loss"] = probability * (logsumexp * logsumexp)
-    if smoothing is not None:
+    if label_smoothing is not None:
         slopes["label_smoothing"] = (1 / backend.count - given) * surprise
-    slopes["logits"] = probability * pull - target
-    slopes["labels"] = surprise if smoothing is None else (1 - smoothing) * surprise
-    return {name: _by_class(values, g * slope) for name, slope in slopes.items()}
+    slopes["logits"] = probability * mass - _smoothed(backend, given, label_smoothing)
+    slopes["labels"] = surprise if label_smoothing is None else (1 - label_smoothing) * surprise
+    # An ignored row is masked on both sides of the product, as forward mode runs it backwards.
+    g = zero_where_ignored(labels, _nan_where_out_of_range(labels, g))
+    return {name: zero_where_ignored(labels, g * slope) for name, slope in slopes.items()}

@@ -13,22 +13,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._base.dtypes import cast, compute_dtype, widen
-from jaxops._base.windows import Slide
+from jaxops._base.windows import Geometry, WindowAxis, tap_count
 from jaxops._formula.cpu_reductions import fused_sum
 from jaxops.vjp.dense import products
-from jaxops.vjp.spatial.argmax import Geometry, digits, tap_count, within_windows
+from jaxops.vjp.spatial.argmax import digits, within_windows
 
-_MOST_TAPS = 64  # a depthwise forward pass is unrolled over them
-_MOST_PATCH_ELEMENTS = 32  # a pixel's patch is then no larger than a typical layer's output
+_MOST_TAPS = 64  # A depthwise forward pass is unrolled over them.
+_MOST_PATCH_ELEMENTS = 32  # A pixel's patch is then no larger than a typical layer's output.
 
 
 def _padded(x: Array, geometry: Geometry) -> Array:
-    widths = [(0, 0, 0), *((slide.before, slide.after, 0) for slide in geometry), (0, 0, 0)]
+    widths = [(0, 0, 0), *((side.before, side.after, 0) for side in geometry), (0, 0, 0)]
     return lax.pad(x, jnp.zeros((), x.dtype), widths)
 
 
 def _tap(padded: Array, geometry: Geometry, number: Any) -> Array:
-    return within_windows(padded, geometry, digits(number, [slide.window for slide in geometry]))
+    return within_windows(padded, geometry, digits(number, [side.window for side in geometry]))
 
 
 def _taps(x: Array, geometry: Geometry) -> list[Array]:
@@ -39,11 +39,11 @@ def _taps(x: Array, geometry: Geometry) -> list[Array]:
 def _spread(g: Array, geometry: Geometry) -> tuple[Array, Geometry]:
     """``g`` with zeros in its gaps, and the windows that correlate it into the input's gradient."""
     widths, back = [(0, 0, 0)] * g.ndim, []
-    for slide in geometry:
-        before, size = slide.span - 1 - slide.before, slide.size + slide.span - 1
-        after = size - before - (slide.outputs - 1) * slide.stride - 1
-        widths[slide.axis] = (before, after, slide.stride - 1)
-        back.append(Slide(slide.axis, size, slide.window, 1, slide.dilation))
+    for side in geometry:
+        before, size = side.span - 1 - side.before, side.size + side.span - 1
+        after = size - before - (side.outputs - 1) * side.stride - 1
+        widths[side.axis] = (before, after, side.stride - 1)
+        back.append(WindowAxis(side.axis, size, side.window, 1, side.dilation))
     return lax.pad(g, jnp.zeros((), g.dtype), widths), back
 
 
@@ -73,7 +73,7 @@ def _depthwise_kernel_gradient(geometry: Geometry, g: Array, x: Array) -> Array:
 
     # A loop, or XLA would hold every tap's products at once.
     sums = lax.map(of_tap, jnp.arange(tap_count(geometry)))
-    return cast(sums.reshape(*(slide.window for slide in geometry), 1, -1), g.dtype)
+    return cast(sums.reshape(*(side.window for side in geometry), 1, -1), g.dtype)
 
 
 def _pointwise(geometry: Geometry, x: Array, kernel: Array) -> Array:

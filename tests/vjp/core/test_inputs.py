@@ -15,6 +15,7 @@ from jaxops.testing._catalogue import subject_for
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.core.record import OPS
 from tests.helpers import assert_near
+from tests.support.checks import assert_slope
 from tests.support.closed_forms import CURVES
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -61,13 +62,31 @@ def test_an_empty_batch(op):
 @each_op
 def test_forward_mode_under_autodiff(op):
     subject = subject_for(op, len(op.samples) - 1, implementation="autodiff")
-    floats = [subject.args[position] for position in subject.floats]
-    loss = subject.of_floats(subject.loss, subject.args)
-    _, slope = jax.jit(lambda *floats: jax.jvp(loss, floats, floats))(*floats)
-    terms = [
-        np.ravel(g * x) for g, x in zip(subject.baseline(*subject.args)[1], floats, strict=True)
-    ]
-    assert_near(slope, np.concatenate(terms).sum(), atol=1e-5 * np.abs(np.concatenate(terms)).sum())
+    assert_slope(subject, subject.loss, subject.args, "autodiff")
+
+
+class Wrapped:
+    """Stands for an array as an nnx.Param does, and is not even a pytree."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __jax_array__(self):
+        return self.array
+
+
+@each_op
+def test_anything_that_stands_for_an_array_is_accepted(op):
+    for sample in range(len(op.samples)):
+        subject = subject_for(op, sample)
+        got = subject.function(*map(Wrapped, subject.args))
+        assert_close(got, subject.function(*subject.args), op.name, 0)
+
+
+def test_a_param_is_differentiated_like_its_array():
+    nnx = pytest.importorskip("flax.nnx")
+    gradient = jax.grad(lambda p: jaxops.rms_norm(jnp.ones(2), p, epsilon=nnx.Param(3.0)).sum())
+    assert_near(gradient(nnx.Param(jnp.ones(2)))[...], 0.5)
 
 
 @each_op

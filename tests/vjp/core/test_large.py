@@ -10,12 +10,21 @@ import jaxops
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS
 
+HUGE = 2**32 + 5
+
 
 def assert_lowers_without_long_indices(function, *types):
+    """Returns the lowered text."""
     text = jax.jit(function).lower(*types).as_text()
-    for axis, shape, dtype in re.findall(r"iota dim = (\d+) : tensor<([\dx]+)x(\w+)>", text):
-        length = int(shape.split("x")[int(axis)])
-        assert length <= 2**31 or dtype.endswith("64")
+    indices = re.findall(r"iota dim = (\d+) : tensor<([\dx]+)x(\w+)>", text)
+    lengths = [(int(shape.split("x")[int(axis)]), dtype) for axis, shape, dtype in indices]
+    assert [(n, dtype) for n, dtype in lengths if n > 2**31 and not dtype.endswith("64")] == []
+    return text
+
+
+def test_the_guard_sees_an_index_that_would_wrap():
+    with pytest.raises(AssertionError):
+        assert_lowers_without_long_indices(lambda: jax.lax.iota("int32", HUGE))
 
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
@@ -39,4 +48,5 @@ def test_a_huge_batch(op):
 )
 def test_one_huge_axis(function):
     gradient = jax.grad(lambda x: function(x).sum())
-    assert_lowers_without_long_indices(gradient, jax.ShapeDtypeStruct((2**32 + 5, 1), "float32"))
+    text = assert_lowers_without_long_indices(gradient, jax.ShapeDtypeStruct((HUGE, 1), "float32"))
+    assert f"-> (tensor<{HUGE}x1xf32>" in text

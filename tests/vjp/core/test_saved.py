@@ -12,7 +12,7 @@ import jaxops
 from jaxops._report.compiler import saved_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS
-from jaxops.vjp.elementwise.rules import POINTWISE
+from jaxops.vjp.elementwise.rules import ElementwiseOp
 from tests.helpers import assert_near
 
 X, ROW = np.ones((16, 64), np.float32), np.ones(64, np.float32)
@@ -25,7 +25,7 @@ ONE_ARRAY = [
     (op, residual)
     for op in OPS.values()
     for residual in op.residuals
-    if op.name in POINTWISE or "softmax" in op.name
+    if isinstance(op, ElementwiseOp) or "softmax" in op.name
 ]
 
 

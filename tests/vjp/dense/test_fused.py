@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from jaxops.testing._subject import assert_close
-from tests.helpers import assert_near, pull_back
+from tests.helpers import assert_near, launches_kernel, pull_back
 from tests.support.closed_forms import CURVES
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -71,3 +71,24 @@ def test_16_bit_gradients_are_summed_in_float32(activation):
 def test_the_kernel_needs_an_activation_whose_slope_it_knows():
     with pytest.raises(ValueError, match="gated: activation must be a jaxops function"):
         jaxops.gated(GATE, UP, activation=jnp.sin, implementation="interpret")
+
+
+SOFTSIGN = jaxops.elementwise(
+    "softsign",
+    lambda x, width=1.0: x / (width + jnp.abs(x)),
+    {"output": lambda g, out, width: g * (1 - jnp.abs(out)) ** 2 / width},
+)
+
+
+def test_a_user_s_op_is_fused_like_ours():
+    activation = functools.partial(SOFTSIGN, width=2.0)
+    function = functools.partial(jaxops.gated, activation=activation, implementation="interpret")
+    assert launches_kernel(function, GATE.repeat(8, 1), UP.repeat(8, 1))
+    value, slope = GATE / (2 + np.abs(GATE)), 2 / (2 + np.abs(GATE)) ** 2
+    got = pull_back(function, GATE, UP, cotangent=G)
+    assert_close(got, (value * UP, G * UP * slope, G * value), "softsign")
+
+
+def test_a_wrapper_that_copies_an_op_s_attributes_is_not_taken_for_it():
+    doubled = functools.wraps(jaxops.relu)(lambda x: 2 * jaxops.relu(x))
+    assert_near(jaxops.gated(GATE, UP, activation=doubled), 2 * np.maximum(GATE, 0) * UP)

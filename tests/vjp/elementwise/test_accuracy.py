@@ -59,7 +59,11 @@ def test_inverted_at_the_minimum_and_the_ends(exact):
 
     curvature = jax.jit(jax.vmap(jax.grad(slope)))
     assert np.isfinite(curvature(np.concatenate([near, sample(jnp.float32)]))).all()
-    x = np.linspace(-8, 8, 1601)
-    x = x[np.abs(x - exact.root) > 0.02]
+    x = np.concatenate([np.linspace(-8, 8, 1601), exact.root + np.linspace(-0.2, 0.2, 4001), near])
     expected = (exact.slope(x + 1e-6) - exact.slope(x - 1e-6)) / 2e-6
     np.testing.assert_allclose(curvature(np.float32(x)), expected, atol=1e-2)
+    forward = jax.jit(jax.vmap(jax.hessian(exact.function(residual="inverted"))))
+    np.testing.assert_allclose(forward(np.float32(x)), expected, atol=1e-2)
+    np.testing.assert_allclose(
+        np.float32(forward(jnp.bfloat16(exact.root)[None])), expected[-20000], atol=0.05
+    )

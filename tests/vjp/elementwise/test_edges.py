@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.helpers import INF, NAN, assert_near, every_way, pull_back, ways
+from tests.helpers import INF, NAN, assert_near, every_way, launches_kernel, pull_back, ways
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -76,7 +76,9 @@ def test_limits_and_kinks(name, arguments, x, values, slopes):
 @EDGES
 def test_limits_and_kinks_in_the_kernel(name, arguments, x, values, slopes):
     function = functools.partial(getattr(jaxops, name), **arguments, implementation="interpret")
-    _, slope = pull_back(function, np.resize(np.float32(x), 1024))
+    x = np.resize(np.float32(x), 1024)
+    assert launches_kernel(function, x)
+    _, slope = pull_back(function, x)
     assert_near(slope, np.resize(slopes, 1024))
 
 

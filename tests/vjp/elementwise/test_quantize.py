@@ -85,3 +85,18 @@ def test_bounds_may_be_traced_and_differentiated(way):
         return jaxops.lsq_quantize(jnp.float32([-9, 0, 9, 9]), 0.5, qmin=qmin, qmax=qmax, **way)
 
     assert_near(pull_back(quantize, -4.0, 3.0)[1:], [0.5, 1.0])
+
+
+@every_way("lsq_quantize")
+@pytest.mark.parametrize(("x", "code"), [(1.3, None), (-9.0, 3), (9.0, 4)])
+def test_the_hessian_is_symmetric_and_straight_through(x, code, way):
+    """Inside the grid it is 0. Outside, the result is (bound - zero_point) * scale."""
+
+    def quantize(v):
+        return jaxops.lsq_quantize(*v[:3], qmin=v[3], qmax=v[4], grad_scale=0.5, **way)
+
+    expected = np.zeros((5, 5))
+    if code is not None:
+        expected[1, [2, code]] = -0.25, 0.5
+    hessian = jax.jit(jax.hessian(quantize))(jnp.float32([x, 0.5, 1, -8, 7]))
+    assert_near(hessian, expected + expected.T, atol=1e-6)

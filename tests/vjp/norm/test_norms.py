@@ -7,6 +7,7 @@ import pytest
 
 import jaxops
 from jaxops.testing._subject import assert_close, score
+from jaxops.vjp.core.record import OPS
 from tests.helpers import assert_near, every_way, pull_back
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -53,18 +54,39 @@ def test_a_zero_scale_is_exact_from_the_input_and_nan_from_the_output(name):
         pull_back(function, x, scale), closed_form(x, scale, 1, 1e-5, name == "layer_norm"), name
     )
     _, dx, dscale = pull_back(functools.partial(function, residual="output"), x, scale)
-    assert np.isnan(dx).all() and np.isnan(dscale[0])
+    assert np.isnan(dx[0]) and np.isnan(dscale[0])
+    expected = closed_form(x, scale, 1, 1e-5, name == "layer_norm")
+    assert_close((dx[1:], dscale[1:]), (expected[1][1:], expected[2][1:]), name)
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 11), ("float16", 32), ("float32", 2896)])
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [("bfloat16", 25), ("float16", 100), ("float32", 41000)]
+)
 def test_the_output_is_trusted_up_to_the_documented_ratio_of_bias_to_scale(dtype, limit):
     x, function = (
         jnp.asarray([1, 2, 4], dtype),
         functools.partial(jaxops.layer_norm, residual="output"),
     )
-    for bias, usable in [(limit, True), (limit + 1, False)]:
-        _, dx, *_ = pull_back(function, x, jnp.ones(3, dtype), jnp.full(3, bias, dtype))
-        assert np.isfinite(np.float32(dx)).all() == usable
+    for bias, usable in [(limit, True), (1.02 * limit, False)]:
+        _, dx, dscale, _ = pull_back(
+            function, x, jnp.ones(3, dtype), jnp.asarray([bias, 0, 0], dtype)
+        )
+        assert np.isfinite(np.float32([dx, dscale])).tolist() == [[usable, True, True]] * 2
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm", "batch_norm"])
+def test_one_small_scale_beside_a_bias_spoils_nothing_in_bfloat16(name):
+    x, g = jnp.asarray(np.random.default_rng(0).normal(size=(2, 64, 16)), jnp.bfloat16)
+    scale, bias = jnp.ones(16, x.dtype).at[0].set(0.04), jnp.full(16, 0.5, x.dtype)
+    options = {"num_groups": 2} if name == "group_norm" else {}
+
+    def gradients(function, dtype):
+        first = lambda *args: jax.tree.leaves(function(*args, **options))[0]  # noqa: E731
+        return pull_back(first, *(a.astype(dtype) for a in (x, scale, bias)), cotangent=g)[1:]
+
+    got = gradients(functools.partial(getattr(jaxops, name), residual="output"), x.dtype)
+    for part, expected in zip(got, gradients(OPS[name].stock, jnp.float32), strict=True):
+        assert np.linalg.norm(np.float32(part) - expected) < 0.02 * np.linalg.norm(expected)
 
 
 @every_way("layer_norm")

@@ -141,3 +141,39 @@ def test_the_program_does_not_grow_with_the_window():
     assert lines(96) == lines(48) < 600
     x = np.random.default_rng(0).normal(size=(100, 100, 1)).astype(np.float32)
     assert_pools(x, (96, 96), (1, 1), [(0, 0)] * 2, (1, 1))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e5m2", "int8", "uint8"]
+)
+@pytest.mark.parametrize("window", [3, 35])
+def test_padding_never_wins_in_any_dtype(dtype, window):
+    lowest = (jnp.iinfo if "int" in dtype else jnp.finfo)(dtype).min
+    x = jnp.full((40, 1), lowest, dtype)
+    assert_near(jaxops.max_pool(x, (window,), 2, "SAME").astype("float32"), float(lowest))
+
+
+@every_way("max_pool")
+@pytest.mark.parametrize(
+    ("size", "window", "strides", "pairs", "dilation"),
+    [
+        ((70,), (70,), (1,), [(0, 0)], (1,)),
+        ((70,), (37,), (9,), [(3, 2)], (2,)),
+        ((70,), (68,), (1,), [(1, 0)], (1,)),
+        ((9, 8), (9, 8), (1, 1), [(0, 0)] * 2, (1, 1)),
+        ((9, 8), (9, 4), (1, 1), [(0, 0), (1, 1)], (1, 1)),
+    ],
+)
+def test_windows_about_as_large_as_the_input(size, window, strides, pairs, dilation, way):
+    x = np.random.default_rng(0).integers(0, 30, (*size, 3)).astype(np.float32)
+    x[..., 1], x[..., 2] = -INF, np.where(x[..., 2] > 26, NAN, 0)
+    assert_pools(x, window, strides, pairs, dilation, **way)
+
+
+@pytest.mark.parametrize("spare", [0, 3])
+def test_such_a_window_costs_linear_work(spare):
+    def flops(size):
+        loss = lambda x: jaxops.max_pool(x, (size - spare,)).sum()  # noqa: E731
+        return jaxops.report(loss, jnp.ones((2, size, 8)), target="cpu").flops
+
+    assert flops(2048) <= 5 * flops(512)

@@ -1,0 +1,168 @@
+"""Forward mode for a custom VJP, from its own two rules.
+
+JAX refuses ``jvp`` of a custom VJP. So a custom JVP around it runs the forward rule, and hands the
+residuals and the tangents to one linear primitive, the pushforward. Reverse mode transposes that
+primitive, which calls the backward rule, and so saves and computes just what the custom VJP would.
+Forward mode evaluates it, as the transpose of the backward rule.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.interpreters import ad, batching, mlir
+
+from jaxops._base.compat import Primitive, unmapped_aval
+from jaxops.vjp.core.batch_sum import BatchSum
+
+
+class Pullback(Protocol):
+    """A backward rule over flat lists, with gradients by operand. A cotangent may be None."""
+
+    def __call__(
+        self,
+        residuals: Sequence[Array],
+        cotangents: Sequence[Array | None],
+        *,
+        shared: frozenset[str],
+        forward_mode: bool,
+    ) -> dict[str, Any]: ...
+
+
+def with_forward_mode(function: jax.custom_vjp) -> Callable[[Mapping[str, Array]], Any]:
+    """``function``, a custom VJP of a dict of arrays, differentiable in both modes.
+
+    Its rules use symbolic zeros. The backward rule also takes the keywords of a ``Pullback``, and
+    returns a ``BatchSum`` for each operand in ``shared``.
+    """
+    forward: Any = function.fwd
+    backward: Any = function.bwd
+
+    def jvp(primals: tuple[Mapping[str, Array]], tangents: tuple[Mapping[str, Any]]) -> Any:
+        moving = {n: t for n, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
+        out, saved = forward({n: CustomVJPPrimal(a, n in moving) for n, a in primals[0].items()})
+        residuals, saved_tree = jax.tree.flatten(saved)
+        outputs, out_tree = jax.tree.flatten(out)
+        out_types = tuple(jax.typeof(output).to_tangent_aval() for output in outputs)
+
+        def pullback(residuals: Sequence[Array], cotangents: Sequence[Any], **context: Any) -> Any:
+            pairs = zip(cotangents, out_types, strict=True)
+            g = jax.tree.unflatten(
+                out_tree, (SymbolicZero(t) if c is None else c for c, t in pairs)
+            )
+            return backward(jax.tree.unflatten(saved_tree, residuals), g, **context)[0]
+
+        if not moving:
+            return out, jax.tree.unflatten(out_tree, map(SymbolicZero, out_types))
+        pushed = _pushforward_p.bind(
+            *residuals,
+            *moving.values(),
+            pullback=pullback,
+            names=tuple(moving),
+            out_types=out_types,
+        )
+        return out, jax.tree.unflatten(out_tree, pushed)
+
+    both_modes = jax.custom_jvp(lambda arrays: function(arrays))
+    both_modes.defjvp(jvp, symbolic_zeros=True)
+    return both_modes
+
+
+def _split(operands: Sequence[Any], names: Sequence[str]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The primitive's operands are the residuals, then one tangent for each of ``names``."""
+    return operands[: -len(names)], operands[-len(names) :]
+
+
+def _gradients(
+    pullback: Pullback,
+    names: Sequence[str],
+    residuals: Sequence[Array],
+    cotangents: Sequence[Array | None],
+    forward_mode: bool,
+) -> list[Array]:
+    found = pullback(residuals, cotangents, shared=frozenset(), forward_mode=forward_mode)
+    return [g.compute() if isinstance(g := found[name], BatchSum) else g for name in names]
+
+
+def _evaluate(
+    *operands: Array, pullback: Pullback, names: Sequence[str], out_types: Sequence[Any]
+) -> list[Array]:
+    residuals, tangents = _split(operands, names)
+    linear = functools.partial(_gradients, pullback, names, residuals, forward_mode=True)
+    # A rule is linear in its cotangents, but need not be written so that JAX can see it.
+    _, transpose = jax.vjp(linear, [ad.instantiate_zeros(ad.Zero(t)) for t in out_types])
+    return transpose(list(tangents))[0]
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, pullback: Pullback, names: Sequence[str], **_: Any
+) -> list[Array | None]:
+    given = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
+    if all(cotangent is None for cotangent in given):
+        return [None] * len(operands)
+    residuals = _split(operands, names)[0]
+    gradients = _gradients(pullback, names, residuals, given, forward_mode=False)
+    return [*(None for _ in residuals), *gradients]
+
+
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    # Zeros must stay symbolic for grad of jvp: JAX cannot transpose a sum with a known term.
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def of_moving(moved: Mapping[int, Array]) -> list[Array]:
+        return _evaluate(*(moved.get(i, operand) for i, operand in enumerate(operands)), **params)
+
+    return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
+
+
+def _batch(
+    axis: Any,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    pullback: Pullback,
+    names: Sequence[str],
+    out_types: Sequence[Any],
+) -> tuple[Sequence[Array], list[int | None]]:
+    residuals, tangents = _split(operands, names)
+    residual_dims, tangent_dims = _split(dims, names)
+    # With nothing mapped the rule still runs under the vmap, as it may name its axis.
+    out_dim = 0 if any(dim is not None for dim in dims) else None
+    unmapped = {n for n, dim in zip(names, tangent_dims, strict=True) if dim is None}
+    summed = set() if out_dim is None else unmapped
+
+    def batched(residuals: Any, cotangents: Any, *, shared: Any, forward_mode: bool) -> Any:
+        gradients = jax.vmap(
+            functools.partial(pullback, shared=shared | summed, forward_mode=forward_mode),
+            in_axes=(list(residual_dims), out_dim),
+            out_axes=out_dim,
+            axis_size=axis.size,
+            axis_name=axis.name,
+            spmd_axis_name=axis.spmd_name,
+        )(list(residuals), cotangents)
+        for name, gradient in gradients.items():
+            if name in summed:
+                gradients[name] = gradient.summing_first_axis()
+            elif isinstance(gradient, BatchSum) and out_dim is not None:
+                gradients[name] = gradient.keeping_first_axis()
+        return gradients
+
+    pairs = zip(tangents, tangent_dims, strict=True)
+    tangents = [t if dim is None else jnp.moveaxis(t, dim, 0) for t, dim in pairs]
+    types = tuple(unmapped_aval(axis.size, out_dim, t, axis.explicit_mesh_axis) for t in out_types)
+    out = _pushforward_p.bind(*residuals, *tangents, pullback=batched, names=names, out_types=types)
+    return out, [out_dim] * len(out)
+
+
+_pushforward_p = Primitive("jaxops_pushforward")
+_pushforward_p.multiple_results = True
+_pushforward_p.def_abstract_eval(lambda *operands, out_types, **params: out_types)
+_pushforward_p.def_impl(_evaluate)
+mlir.register_lowering(_pushforward_p, mlir.lower_fun(_evaluate))
+ad.primitive_transposes[_pushforward_p] = _transpose
+ad.primitive_jvps[_pushforward_p] = _jvp
+batching.fancy_primitive_batchers[_pushforward_p] = _batch
