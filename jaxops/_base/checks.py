@@ -3,7 +3,7 @@
 import operator
 import reprlib
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ def is_number(value: object) -> bool:
 
 # These are checked first, as isinstance on JAX's abstract classes would slow an eager call.
 PLAIN_TYPES = frozenset({CONCRETE_ARRAY, float, int})
+# On Python 3.11, isinstance does not find a tracer in the union itself.
+_ARRAY_LIKE = get_args(ArrayLike)
 
 
 def unwrapped(value: Any) -> Any:
@@ -38,7 +40,7 @@ def unwrapped(value: Any) -> Any:
 
 def as_operand(op: str, argument: str, value: Any) -> Any:
     """An array or a number, from anything that ``jax.numpy`` takes for one, such as a ``Param``."""
-    if type(value) in PLAIN_TYPES or isinstance(value, ArrayLike):
+    if type(value) in PLAIN_TYPES or isinstance(value, _ARRAY_LIKE):
         return value
     if (inner := unwrapped(value)) is not value:
         return as_operand(op, argument, inner)
