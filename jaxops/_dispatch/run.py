@@ -4,9 +4,11 @@ import functools
 from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _triton
+from jaxops._base.dtypes import is_float
 from jaxops._base.options import Implementation
 from jaxops._dispatch import rows
 from jaxops._dispatch.choice import XLA, GpuKernels, Problem, Request, Stage, choose, is_static
@@ -41,7 +43,9 @@ def run(request: Request, stage: Stage, fusion: Fusion, arrays: Values) -> dict[
     """``evaluate(fusion, arrays)``, on the backend that ``choose`` picks."""
     choice = choose(request, stage, _problem(fusion, arrays))
     if choice == XLA:
-        return evaluate(fusion, arrays)
+        return (
+            _evaluate_on_gpu(fusion, arrays) if request.device.is_gpu else evaluate(fusion, arrays)
+        )
     # These are imported here, so that a program without kernels does not wait for their code.
     from jaxops._dispatch.transforms import composable
     from jaxops.pallas.tiling import Unservable
@@ -56,6 +60,22 @@ def run(request: Request, stage: Stage, fusion: Fusion, arrays: Values) -> dict[
     except Unservable as too_large:  # Only vmap and sharding settle the size of a launch.
         reason = str(too_large)
     return request.refuse(reason) if request.required else evaluate(fusion, arrays)
+
+
+def _evaluate_on_gpu(fusion: Fusion, arrays: Values) -> dict[str, Array]:
+    """Keeps a GPU from storing more than a recomputation needs, without ending any fusion.
+
+    XLA would store forward work for reuse here, and would skip the rounding of a 16-bit result to
+    store it in float32. A factor of 1 that it cannot see through prevents both.
+    """
+    sources = {name: arrays[name] for name in fusion.recomputes_from if is_float(arrays.get(name))}
+    if not sources:
+        return evaluate(fusion, arrays)
+    one = lax.optimization_barrier(jnp.ones((), jnp.float32))
+    results = evaluate(
+        fusion, {**arrays, **{n: a * one.astype(a.dtype) for n, a in sources.items()}}
+    )
+    return {n: r * one.astype(r.dtype) if r.dtype.itemsize < 4 else r for n, r in results.items()}
 
 
 def _problem(fusion: Fusion, arrays: Values) -> Problem:

@@ -15,7 +15,7 @@ from jaxops._base.checks import is_number
 from jaxops._base.dtypes import cast, compute_dtype, is_float
 from jaxops._base.packing import Packed
 from jaxops._base.shapes import Shape, sum_to_shape
-from jaxops._base.sharding import is_explicitly_sharded, shard_alike
+from jaxops._base.sharding import explicit_spec, is_explicitly_sharded, shard_alike
 from jaxops._base.windows import Geometry
 from jaxops._formula.cpu_reductions import fused_sum, largest, padded_sum
 from jaxops._formula.stable_math import with_slope
@@ -47,6 +47,15 @@ class Backend(Protocol):
     def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         """The first ``fusible`` terms have no select, and no part that anything else reads."""
 
+    def partial_sum(self, term: Array, axes: tuple[int, ...]) -> Array:
+        """``term`` with these of the row's axes summed, or as it is if that gains nothing."""
+
+    def estimate_mean(self, term: Array) -> Array | None:
+        """A number within 8 standard deviations of the row's mean, from a small part of the row.
+
+        None if the mean itself costs no more.
+        """
+
     def nonzero_sum(self, term: Array) -> Array:
         """The sum of a term that is not negative, plus a ``negligible`` amount."""
 
@@ -76,6 +85,8 @@ class Fusion:
     constants: Mapping[str, float] = field(default_factory=dict)
     axis_names: tuple[Any, ...] = ()  # Each row continues across these mapped axes.
     row_values: tuple[str, ...] = ()  # These outputs are constant along a row, and not summed.
+    group_size: int = 1  # A row also spans this many neighbours on the last axis; XLA alone can.
+    recomputes_from: tuple[str, ...] = ()  # The forward pass did part of the same work on these.
     # If set, the formula is not elementwise: it gathers from these sliding windows along ``axes``.
     windows: Geometry = ()
 
@@ -95,13 +106,13 @@ class XlaBackend:
     shape: Shape
     axes: tuple[int, ...]
     axis_names: tuple[Any, ...] = ()
-    operands: tuple[
-        Any, ...
-    ] = ()  # These are in memory already, so they are best summed as they are.
+    group_size: int = 1
+    # Each operand as the formula receives it, and as it lies in memory.
+    operands: tuple[tuple[Any, Any], ...] = ()
 
     @property
     def count(self) -> Any:
-        local = math.prod(self.shape[axis] for axis in self.axes)
+        local = self.group_size * math.prod(self.shape[axis] for axis in self.axes)
         return local * math.prod(lax.axis_size(name) for name in self.axis_names)
 
     @property
@@ -111,11 +122,41 @@ class XlaBackend:
 
     def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         sums = tuple(self.sum_over(term, self.axes, i < fusible) for i, term in enumerate(terms))
+        sums = tuple(map(self._sum_within_groups, sums))
         return lax.psum(sums, self.axis_names) if self.axis_names else sums
 
+    def _sum_within_groups(self, sums: Array) -> Array:
+        """Only the small sums are reshaped: a reshape of the term would end XLA's fusion."""
+        if self.group_size == 1:
+            return sums
+        groups = sums.reshape(*sums.shape[:-1], sums.shape[-1] // self.group_size, self.group_size)
+        return groups.sum(-1).repeat(self.group_size, -1)
+
     def sum_over(self, term: Array, axes: tuple[int, ...], fusible: bool = False) -> Array:
-        stored = any(term is operand for operand in self.operands)
-        return fused_sum(term, axes, fusible or stored)
+        return fused_sum(term, axes, fusible or self._stored(term) is not None)
+
+    def _stored(self, term: Array) -> Array | None:
+        return next((stored for operand, stored in self.operands if operand is term), None)
+
+    def partial_sum(self, term: Array, axes: tuple[int, ...]) -> Array:
+        # Without the barrier XLA merges this with each later sum, and reads the term for each.
+        return lax.optimization_barrier(self.sum_over(term, axes)) if axes else term
+
+    def estimate_mean(self, term: Array) -> Array | None:
+        # The mean of one part in n is within sqrt(n) standard deviations, whatever the outliers.
+        stored, parts, spec = self._stored(term), 64, explicit_spec(term)
+        sample = term if stored is None else stored
+        for axis in sorted(axis % term.ndim for axis in self.axes):
+            size = term.shape[axis]
+            # The first axis stays whole, as devices may share it.
+            if axis and not spec[axis] and not jax.export.is_symbolic_dim(size) and size:
+                kept = -(-size // parts)
+                sample, parts = lax.slice_in_dim(sample, 0, kept, axis=axis), parts * kept // size
+        if sample.shape == term.shape:
+            return None
+        local = lax.stop_gradient(sample).mean(self.axes, term.dtype, keepdims=True)
+        local = self._sum_within_groups(local) / self.group_size
+        return lax.pmean(local, self.axis_names) if self.axis_names else local
 
     def nonzero_sum(self, term: Array) -> Array:
         local = padded_sum(term, self.axes, negligible(term.dtype))
@@ -138,15 +179,40 @@ class XlaBackend:
         return with_slope(value, x, slope)
 
 
+class KernelBackend:
+    """What all kernels answer alike. They hold a row on the chip, so shortcuts gain nothing."""
+
+    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
+        raise NotImplementedError
+
+    def partial_sum(self, term: Array, axes: tuple[int, ...]) -> Array:
+        return term
+
+    def estimate_mean(self, term: Array) -> Array | None:
+        return None
+
+    def nonzero_sum(self, term: Array) -> Array:
+        return self.sum(term)[0] + negligible(term.dtype)
+
+    def pick(self, term: Array, index: Array) -> Array | None:
+        return None
+
+    def with_slope(self, value: Array, x: Array, slope: Any) -> Array:
+        return value  # A kernel is differentiated through its formula in XLA.
+
+
 def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
     """Run ``fusion`` as ordinary JAX operations."""
     dtype = fusion.dtype(arrays)
-    values = {name: cast(value, dtype) for name, value in fusion.constants.items()}
-    for name, array in arrays.items():
-        unpacked = array.unpack() if isinstance(array, Packed) else array
-        values[name] = cast(unpacked, dtype) if is_float(unpacked) else unpacked
-    values = shard_alike(values)
-    backend = XlaBackend(fusion.shape(arrays), fusion.axes, fusion.axis_names, (*values.values(),))
+    unpacked = {name: a.unpack() if isinstance(a, Packed) else a for name, a in arrays.items()}
+    stored = shard_alike({**fusion.constants, **unpacked})
+    values = {
+        n: cast(v, dtype) if n in fusion.constants or is_float(v) else v for n, v in stored.items()
+    }
+    operands = tuple(zip(values.values(), stored.values(), strict=True))
+    backend = XlaBackend(
+        fusion.shape(arrays), fusion.axes, fusion.axis_names, fusion.group_size, operands
+    )
     results = fusion.formula(backend, **values)
     return {
         name: cast(sum_to_shape(results[name], output.shape, backend.sum_over), output.dtype)

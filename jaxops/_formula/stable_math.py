@@ -76,7 +76,7 @@ def below_infinity(x: Array) -> Array:
 
 def weighted(x: Array, weight: Array) -> Array:
     """``x * weight`` for a weight that vanishes at -inf, where the product's limit is 0."""
-    return select(x < -SATURATION, -SATURATION, x) * weight
+    return jnp.maximum(x, -SATURATION) * weight
 
 
 def minus_abs(x: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jaxops._base.dtypes import is_float
-from jaxops._formula.fusion import Fusion, Values, XlaBackend, negligible
+from jaxops._formula.fusion import Fusion, KernelBackend, Values, XlaBackend
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -47,7 +47,7 @@ def _max(term: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _Marking(XlaBackend):
+class _Marking(KernelBackend, XlaBackend):
     position: Any = None
 
     @property
@@ -57,14 +57,8 @@ class _Marking(XlaBackend):
     def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         return tuple(map(_sum, terms))
 
-    def nonzero_sum(self, term: Array) -> Array:
-        return _sum(term) + negligible(term.dtype)
-
     def max(self, term: Array, at_least: float = -math.inf) -> Array:
         return jnp.maximum(_max(term), at_least)
-
-    def pick(self, term: Array, index: Array) -> None:
-        return None
 
 
 def _constant(value: Any, dtype: Any) -> Node:

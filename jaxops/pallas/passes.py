@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._formula.fusion import Fusion, XlaBackend, evaluate, negligible
+from jaxops._formula.fusion import Fusion, KernelBackend, XlaBackend, evaluate
 from jaxops.pallas.tiles import Tile
 
 
@@ -36,7 +36,7 @@ class Pending(Exception):
 
 
 @dataclass
-class TileBackend:
+class TileBackend(KernelBackend):
     tile: Tile
     start: Any
     known: list[list[Array]]
@@ -52,15 +52,9 @@ class TileBackend:
     def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         return self._answer(SUM, terms)
 
-    def nonzero_sum(self, term: Array) -> Array:
-        return self.sum(term)[0] + negligible(term.dtype)
-
     def max(self, term: Array, at_least: float = -math.inf) -> Array:
         (peak,) = self._answer(_MAX, (term,))
         return peak if at_least == -math.inf else jnp.maximum(peak, at_least)
-
-    def pick(self, term: Array, index: Array) -> None:
-        return None
 
     def power(self, base: Array, exponent: Array) -> Array:
         """Mosaic has no ``pow``. The relative error grows with ``|exponent * log(base)|``."""
@@ -70,9 +64,6 @@ class TileBackend:
         negative = jnp.where(whole, jnp.where(odd, -magnitude, magnitude), jnp.nan)
         return jnp.where(base < 0, negative, magnitude)
 
-    def with_slope(self, value: Array, x: Array, slope: Any) -> Array:
-        return value  # A kernel is differentiated through its formula in XLA.
-
     def _answer(self, reduction: Reduction, terms: tuple[Array, ...]) -> tuple[Array, ...]:
         if not self.known:
             raise Pending(reduction, terms)
@@ -80,24 +71,18 @@ class TileBackend:
 
 
 @dataclass(frozen=True)
-class _Recorder(XlaBackend):
+class _Recorder(KernelBackend, XlaBackend):
     """Notes the reductions that a formula asks for."""
 
     found: list[tuple[Reduction, int]] = field(default_factory=list)
 
     def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         self.found.append((SUM, len(terms)))
-        return super().sum(*terms)
-
-    def nonzero_sum(self, term: Array) -> Array:
-        return self.sum(term)[0]
+        return XlaBackend.sum(self, *terms)
 
     def max(self, term: Array, at_least: float = -math.inf) -> Array:
         self.found.append((_MAX, 1))
         return super().max(term)
-
-    def pick(self, term: Array, index: Array) -> None:
-        return None
 
 
 def reductions(fusion: Fusion, arrays: Mapping[str, Array]) -> list[tuple[Reduction, int]]:

@@ -54,7 +54,7 @@ def call_with_rules(
         call = Call(request, constants, types, wanted)
         values = {name: primal.value for name, primal in primals.items()}
         saved = context.run(residual.save, call, **values, **others, **settings)
-        if saved.created or (residual.output_barrier and needs_barriers):
+        if needs_barriers and (saved.created or residual.output_barrier):
             saved = _behind_barrier(saved)
         numbers = tuple((n, value) for n, value in saved.reused.items() if is_number(value))
         reused = {n: value for n, value in saved.reused.items() if not is_number(value)}
@@ -71,9 +71,9 @@ def call_with_rules(
         else:
             g = require_gpu(g, request)
             # Without these XLA unpacks or recomputes early, and holds the result meanwhile.
-            if residual.recomputes and needs_barriers:
+            if needs_barriers and residual.recomputes:
                 reused, created, g = lax.optimization_barrier((reused, created, g))
-            elif created:
+            elif created and not request.device.is_gpu:
                 created, g = lax.optimization_barrier((created, g))
         found = context.run(
             residual.backward, call, g, **reused, **created, **dict(saved.numbers), **settings

@@ -147,7 +147,9 @@ class _Hidden(NamedTuple):
     def backward(self, call: Call, g: Array, activation: BoundOp, **inputs: Array) -> Values:
         types = {name: t for name, t in call.gradient_types().items() if name in inputs}
         formula = functools.partial(self.gradients, activation)
-        return fuse(call.run_backward, formula, {"g": g, **inputs}, types)
+        return fuse(
+            call.run_backward, formula, {"g": g, **inputs}, types, recomputes_from=("x", "gate")
+        )
 
 
 _ACTIVATED, _GATING = _Hidden(_activated, _activated_gradients), _Hidden(_gating, _gating_gradients)

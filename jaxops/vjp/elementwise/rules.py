@@ -117,7 +117,7 @@ class Formulas:
                 functools.partial(self._backward, rule),
                 recomputes=name == "input",
                 output_barrier=name == "output" and is_smooth,
-                barriers_on_gpu=not is_smooth,
+                barriers_on_gpu=not is_smooth or bool(rule.bits),
                 error_bounds=rule.error_bounds,
             )
             for name, rule in self.rules.items()
@@ -160,7 +160,9 @@ class Formulas:
                 values["branch"] = call_by_name(branch, values)
             return {name: call_by_name(rule.gradients[name], values) for name in call.wanted}
 
-        return fuse(call.run_backward, gradients, {"g": g, **operands}, call.gradient_types())
+        operands = {"g": g, **operands}
+        outputs = call.gradient_types()
+        return fuse(call.run_backward, gradients, operands, outputs, recomputes_from=("x", "out"))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,13 +3,21 @@
 ``inverse`` is one over the standard deviation. A scale or a bias of None stands for 1 or 0.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._formula.fusion import Backend
 from jaxops._formula.stable_math import nan_where
+
+
+class _Terms(NamedTuple):
+    """Terms that are still to be summed."""
+
+    dscale: Array  # This is g * standardized.
+    dbias: Array  # This is g.
+    projected: Array  # This is g * scale * standardized.
 
 
 def _means(backend: Backend, *terms: Array) -> list[Array]:
@@ -20,24 +28,40 @@ def _scaled(x: Array, scale: Array | None) -> Array:
     return x if scale is None else x * scale
 
 
+def _moments(backend: Backend, x: Array, one_pass: bool) -> tuple[Array, Array]:
+    """The mean and the variance. ``mean(x²) - mean(x)²`` would cancel when the mean is large."""
+    shift = backend.estimate_mean(x) if one_pass else None
+    if shift is None:
+        (mean,) = _means(backend, x)
+        return mean, _means(backend, (x - mean) * (x - mean))[0]
+    # The two differences have opposite signs, or XLA would store the one that both sums read.
+    offset, square = _means(backend, x - shift, (shift - x) * (shift - x))
+    return shift + offset, jnp.maximum(square - offset * offset, 0)
+
+
 def normalize(
     backend: Backend,
     x: Array,
     scale: Array | None,
     bias: Array | None,
     epsilon: Array,
+    *,
     centered: bool,
+    one_pass: bool,
 ) -> dict[str, Array]:
-    statistics = {}
+    results = {}
     if centered:
-        # The mean has a pass of its own: mean(x²) - mean(x)² cancels when the mean is large.
-        (statistics["mean"],) = _means(backend, x)
-        x = x - statistics["mean"]
-    inverse = lax.rsqrt(_means(backend, x * x)[0] + epsilon)
+        results["mean"], results["variance"] = _moments(backend, x, one_pass)
+        x = x - results["mean"]
+    else:
+        (results["variance"],) = _means(backend, x * x)
+    inverse = lax.rsqrt(results["variance"] + epsilon)
     out = _scaled(x * inverse, scale)
-    return statistics | {"inverse": inverse, "out": out if bias is None else out + bias}
+    return results | {"inverse": inverse, "out": out if bias is None else out + bias}
 
 
+# Both gradients first sum over ``shared_axes``, the axes of a row along which the parameters do not
+# vary. The row's sums and the parameters' gradients then come from one pass.
 def gradients_from_input(
     backend: Backend,
     g: Array,
@@ -45,11 +69,16 @@ def gradients_from_input(
     mean: Array | None,
     inverse: Array,
     scale: Array | None,
+    shared_axes: tuple[int, ...],
     **rest: Any,
 ) -> dict[str, Array]:
-    standardized = (x if mean is None else x - mean) * inverse
-    projected = _scaled(g, scale) * standardized
-    return _gradients(backend, g, standardized, projected, inverse, scale, **rest)
+    deviation = x if mean is None else x - mean
+    standardized = deviation * inverse
+    dscale = backend.partial_sum(g * deviation, shared_axes) * inverse
+    # A whole term that two sums read would be stored, so then this one is computed by itself.
+    projected = _scaled(dscale, scale) if shared_axes else _scaled(g, scale) * standardized
+    terms = _Terms(dscale, backend.partial_sum(g, shared_axes), projected)
+    return _gradients(backend, g, standardized, inverse, scale, terms, **rest)
 
 
 def gradients_from_output(
@@ -59,14 +88,18 @@ def gradients_from_output(
     inverse: Array,
     scale: Array | None,
     bias: Array | None,
+    shared_axes: tuple[int, ...],
     out_dtype: Any,
     **rest: Any,
 ) -> dict[str, Array]:
-    unbiased = out if bias is None else out - bias
-    standardized = unbiased * _reciprocal_or_nan(scale, bias, out_dtype)
+    unbiased, reciprocal = (
+        out if bias is None else out - bias,
+        _reciprocal_or_nan(scale, bias, out_dtype),
+    )
     # This needs no division by the scale, so a channel that is lost does not spoil the others.
-    projected = g * unbiased
-    return _gradients(backend, g, standardized, projected, inverse, scale, **rest)
+    projected = backend.partial_sum(g * unbiased, shared_axes)
+    terms = _Terms(projected * reciprocal, backend.partial_sum(g, shared_axes), projected)
+    return _gradients(backend, g, unbiased * reciprocal, inverse, scale, terms, **rest)
 
 
 def _reciprocal_or_nan(scale: Array | None, bias: Array | None, out_dtype: Any) -> Array:
@@ -83,25 +116,25 @@ def _gradients(
     backend: Backend,
     g: Array,
     standardized: Array,
-    projected: Array,
     inverse: Array,
     scale: Array | None,
+    terms: _Terms,
     *,
     centered: bool,
     g_mean: Array | None,
     g_variance: Array | None,
 ) -> dict[str, Array]:
-    """``projected`` is ``g * scale * standardized``. The statistics' cotangents are per element."""
+    """The statistics' cotangents come divided among the elements."""
     scaled = _scaled(g, scale)
     if centered:
-        projection, offset = _means(backend, projected, scaled)
+        projection, offset = _means(backend, terms.projected, _scaled(terms.dbias, scale))
         scaled -= offset
     else:
-        (projection,) = _means(backend, projected)
+        (projection,) = _means(backend, terms.projected)
     dx = inverse * (scaled - standardized * projection)
     if g_mean is not None:
         dx += g_mean
     if g_variance is not None:
         dx += 2 * g_variance * standardized / inverse
-    epsilon = -0.5 * inverse * inverse * projected
-    return {"x": dx, "scale": g * standardized, "bias": g, "epsilon": epsilon}
+    depsilon = -0.5 * inverse * inverse * terms.projected
+    return {"x": dx, "scale": terms.dscale, "bias": terms.dbias, "epsilon": depsilon}

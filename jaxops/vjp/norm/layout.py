@@ -21,41 +21,37 @@ class Layout(NamedTuple):
     """All axes are negative, so that a new batch axis does not move them.
 
     Attributes:
-        reduced: the axes of the statistics, counted after the last axis is split into groups.
+        reduced: the axes of the statistics.
         features: the axes that scale and bias lie along.
         centered: the mean is subtracted.
+        group_size: the statistics also span this many neighbours along the last axis.
         axis_names: mapped axes across which the statistics continue.
         dtype: of the result, if not the promoted dtype of the operands.
+        fusible_output: by default no kernel makes the result. XLA can then compute it again
+            for an activation that follows, where it would have to keep a kernel's.
     """
 
     reduced: tuple[int, ...]
     features: tuple[int, ...]
     centered: bool = True
-    groups: int | None = None
+    group_size: int = 1
     axis_names: tuple[Any, ...] = ()
     returns_statistics: bool = False
     dtype: Any = None
+    fusible_output: bool = False
+
+    @property
+    def is_per_image(self) -> bool:
+        """Whether the statistics are over space, for each example and group of channels."""
+        return bool(self.reduced) and -1 not in self.reduced and not self.returns_statistics
 
     def feature_shape(self, x_shape: Shape) -> Shape:
         return tuple(x_shape[axis] for axis in sorted(self.features))
 
-    def grouped_shape(self, shape: Shape) -> Shape:
-        """``shape``, which broadcasts against ``x``, with its last axis split into groups."""
-        if self.groups is None:
-            return shape
-        *leading, channels = with_rank(shape, 1)
-        if channels == 1:
-            return (*leading, 1, 1)
-        return (*leading, self.groups, channels // self.groups)
-
     def parameter_shape(self, shape: Shape, x_shape: Shape) -> Shape:
-        """The shape in which a scale or a bias broadcasts against the grouped ``x``."""
-        if shape == self.feature_shape(x_shape):
-            shape = along(x_shape, self.features)
-        return self.grouped_shape(shape)
-
-    def grouped(self, array: Array) -> Array:
-        return array.reshape(self.grouped_shape(array.shape))
+        """The shape in which a scale or a bias broadcasts against ``x``."""
+        is_per_feature = shape == self.feature_shape(x_shape)
+        return along(x_shape, self.features) if is_per_feature else with_rank(shape, len(x_shape))
 
     def parameter(self, value: Any, x_shape: Shape) -> Any:
         """A scale or a bias, which may also be a number or None, as the formulas take it."""
@@ -79,7 +75,9 @@ def group_layout(x: Any, num_groups: int) -> Layout:
     groups, shape = as_int("group_norm", "num_groups", num_groups, minimum=1), np.shape(x)
     if shape[-1] % groups:
         reject("group_norm", "num_groups", f"a divisor of the {shape[-1]} channels", groups)
-    return Layout((*range(-len(shape), -2), -1), features, groups=groups)
+    return Layout(
+        tuple(range(1 - len(shape), -1)), features, group_size=max(shape[-1] // groups, 1)
+    )
 
 
 def batch_layout(x: Any, axis: Axes, axis_name: Hashable | None) -> Layout:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._base.dtypes import cast, compute_dtype, float_dtype
 from jaxops._base.sharding import explicit_spec, with_auto_sharding
+from jaxops._dispatch.devices import target_device
 from jaxops._formula.fusion import Runner, Values, evaluate, fuse
 from jaxops._formula.stable_math import (
     select,
@@ -38,24 +39,32 @@ def _normalize(
     dtype = promoted if layout.dtype is None else layout.dtype
     wide, shape = compute_dtype(dtype, promoted), x.shape
 
+    # A GPU takes several sums in one pass. A CPU reads the array for each sum anyway.
+    on_gpu = target_device([x]).is_gpu
+
     def fused(x: Array, scale: Parameter, bias: Parameter, epsilon: Parameter) -> Any:
-        x = layout.grouped(cast(x, float_dtype(x.dtype)))
+        x = cast(x, float_dtype(x.dtype))
         scale, bias = layout.parameter(scale, shape), layout.parameter(bias, shape)
         rows = tuple(1 if axis in layout.reduced else x.shape[axis] for axis in range(-x.ndim, 0))
-        statistics = ("mean", "inverse") if layout.centered else ("inverse",)
+        statistics: tuple[str, ...] = ("mean", "inverse") if layout.centered else ("inverse",)
+        statistics += ("variance",) if layout.returns_statistics else ()
         outputs = dict.fromkeys(statistics, jax.ShapeDtypeStruct(rows, wide))
         results = fuse(
             run,
-            functools.partial(formulas.normalize, centered=layout.centered),
+            functools.partial(formulas.normalize, centered=layout.centered, one_pass=on_gpu),
             {"x": x, "scale": scale, "bias": bias, "epsilon": epsilon},
             outputs | {"out": jax.ShapeDtypeStruct(x.shape, dtype)},
             axes=layout.reduced,
             axis_names=layout.axis_names,
+            group_size=layout.group_size,
             row_values=statistics,
         )
-        return results.pop("out").reshape(shape), results
+        out = results.pop("out")
+        return out, {
+            n: lax.slice_in_dim(s, 0, None, layout.group_size, -1) for n, s in results.items()
+        } if layout.group_size > 1 else results
 
-    if layout.groups is None:
+    if layout.group_size == 1:
         out, statistics = fused(x, scale, bias, epsilon)
     else:
         # A group may straddle devices, which JAX cannot express as the sharding of a reshape.
@@ -63,19 +72,21 @@ def _normalize(
         out_specs = jax.P(*spec), jax.P(*spec[:-1][:1])
         out, statistics = with_auto_sharding(fused, x, scale, bias, epsilon, out_specs=out_specs)
     mean, inverse = statistics.get("mean"), statistics["inverse"]
-    result = (
-        (out, *_moments(cast(x, wide), mean, out, layout)) if layout.returns_statistics else out
+    if not layout.returns_statistics:
+        return _Normalized(out, out, mean, inverse)
+    moments = (
+        _like(out, statistics[name].squeeze(layout.reduced)) for name in ("mean", "variance")
     )
-    return _Normalized(result, out, mean, inverse)
+    return _Normalized((out, *moments), out, mean, inverse)
 
 
-def _moments(x: Array, mean: Array, out: Array, layout: Layout) -> list[Array]:
-    """This device's part of the mean and the variance."""
-    # Under a vmap over the scale alone, the rules map every output. This empty dependence on
-    # out, which XLA removes, makes the forward pass agree with them.
-    tie = (out[..., None][..., :0] > 0).any()
-    moments = (term.mean(layout.reduced) for term in (x, jnp.square(x - mean)))
-    return [select(tie, moment, moment) for moment in moments]
+def _like(out: Array, moment: Array) -> Array:
+    """Makes a statistic vary wherever ``out`` does, under ``shard_map`` and under ``vmap``.
+
+    The rules treat it as one device's or one example's part, which the caller then averages.
+    """
+    tie = (out[..., None][..., :0] > 0).any()  # XLA removes this empty dependence.
+    return select(tie, moment, moment)
 
 
 def forward(x: Array, scale: Parameter, bias: Parameter, epsilon: Parameter, layout: Layout) -> Any:
@@ -85,7 +96,8 @@ def forward(x: Array, scale: Parameter, bias: Parameter, epsilon: Parameter, lay
 def _save_input(
     call: Call, x: Array, scale: Parameter, bias: Parameter, epsilon: Parameter, layout: Layout
 ) -> Saved:
-    done = _normalize(call.run_forward, x, scale, bias, epsilon, layout)
+    in_xla = layout.fusible_output and not call.request.names_kernel
+    done = _normalize(evaluate if in_xla else call.run_forward, x, scale, bias, epsilon, layout)
     return Saved(
         done.result, {"x": x, "scale": scale}, {"mean": done.mean, "inverse": done.inverse}
     )
@@ -142,36 +154,47 @@ def _backward(
     g, g_mean, g_variance = cotangent if layout.returns_statistics else (cotangent, None, None)
     g = jnp.zeros_like(element, compute_dtype(element.dtype)) if g is None else g
 
+    given = (call.types[name].shape for name in ("scale", "bias") if name in call.types)
+    parameter_shapes = [layout.parameter_shape(parameter, shape) for parameter in given]
+    shared_axes = tuple(a for a in layout.reduced if all(p[a] == 1 for p in parameter_shapes))
+
+    if call.request.device.is_gpu and layout.is_per_image:
+        # A sum over all of space has too few results to fill a GPU, and XLA would store its terms.
+        shared_axes = shared_axes[:1]
+
     def per_element(part: Array | None) -> Array | None:
         count = math.prod(shape[axis] for axis in layout.reduced)
         return None if part is None else jnp.expand_dims(part / count, layout.reduced)
 
-    def grouped_type(name: str) -> jax.ShapeDtypeStruct:
+    def output_type(name: str) -> jax.ShapeDtypeStruct:
         if name in ("scale", "bias"):
             return types[name].update(shape=layout.parameter_shape(types[name].shape, shape))
-        return types[name].update(shape=layout.grouped_shape(types[name].shape))
+        return types[name]
 
     def fused(elements: Values, parameters: Values, statistics: Values) -> Values:
-        operands = {name: layout.grouped(array) for name, array in elements.items()}
-        operands |= {name: layout.parameter(value, shape) for name, value in parameters.items()}
+        operands = {**elements, **{n: layout.parameter(p, shape) for n, p in parameters.items()}}
+        if layout.group_size > 1:
+            statistics = jax.tree.map(lambda part: part.repeat(layout.group_size, -1), statistics)
         results = fuse(
             call.run_backward,
-            functools.partial(formula, centered=layout.centered),
+            functools.partial(formula, centered=layout.centered, shared_axes=shared_axes),
             {**operands, **statistics},
-            {name: grouped_type(name) for name in types},
+            {name: output_type(name) for name in types},
+            recomputes_from=("x",),
             axes=layout.reduced,
             axis_names=layout.axis_names,
+            group_size=layout.group_size,
         )
         return {name: result.reshape(types[name].shape) for name, result in results.items()}
 
     of_statistics = {"g_mean": per_element(g_mean), "g_variance": per_element(g_variance)}
     arguments = {"g": g, **elements}, parameters, {**statistics, **of_statistics}
-    if layout.groups is None:
+    if layout.group_size == 1:
         return fused(*arguments)
     return with_auto_sharding(fused, *arguments, out_specs={n: call.spec(n) for n in types})
 
 
 RESIDUALS = {
-    "input": Residual(_save_input, _from_input, recomputes=True),
+    "input": Residual(_save_input, _from_input, recomputes=True, barriers_on_gpu=False),
     "output": Residual(_save_output, _from_output, recomputes=True),
 }

@@ -151,7 +151,7 @@ def _by_platform(
 
 
 def _forward(
-    x: Array, kernel: Array, bias: Array | None, settings: _Settings, cpu_forms: bool = True
+    x: Array, kernel: Array, bias: Array | None, settings: _Settings, for_autodiff: bool = False
 ) -> Array:
     def convolve(x: Array, kernel: Array, bias: Array | None) -> Array:
         dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
@@ -161,11 +161,15 @@ def _forward(
             functools.partial(_convolve, settings),
         )
         out = (
-            _by_platform(settings, "out", x.shape, general, x, kernel)
-            if cpu_forms
-            else general(x, kernel)
+            general(x, kernel)
+            if for_autodiff
+            else _by_platform(settings, "out", x.shape, general, x, kernel)
         )
-        return out if bias is None else add_bias(out, bias.reshape(settings.bias_shape(len(bias))))
+        if bias is None:
+            return out
+        bias = bias.reshape(settings.bias_shape(len(bias)))
+        # The two sums are equal, but only the plain one becomes part of cuDNN's convolution.
+        return add_bias(out, bias) if for_autodiff else out + cast(bias, dtype)
 
     spec = _out_spec(x, kernel, settings.channels_last)
     return with_auto_sharding(convolve, x, kernel, bias, out_specs=spec)
@@ -259,7 +263,7 @@ _CONV = register(
         _forward,
         {"input": Residual(_save, _backward)},
         _check,
-        autodiff_forward=functools.partial(_forward, cpu_forms=False),
+        autodiff_forward=functools.partial(_forward, for_autodiff=True),
         optional=("bias",),
         samples=[
             {
