@@ -1,7 +1,7 @@
 """Public names for pickle and ``help``, wherever their code lives."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 Named = TypeVar("Named", bound=Callable[..., Any])
@@ -33,11 +33,3 @@ def public(named: Named) -> Named:
     """Mark a function or class as one that users reach as ``jaxops.<name>``."""
     named.__module__ = "jaxops"
     return named
-
-
-def adopt(module: str, names: Iterable[str]) -> None:
-    """Mark those of a module's ``names`` that come from its own private files as its own."""
-    for name in names:
-        named = getattr(sys.modules[module], name)
-        if named.__module__.startswith(f"{module}._"):
-            named.__module__ = module

@@ -4,11 +4,11 @@ The layers here replace their namesakes, and every other name is Haiku's own.
 """
 
 from jaxops._base.extras import import_extra
-from jaxops._base.public import adopt
-from jaxops.layers.shell import forwarding
+from jaxops.layers.forwarding import stand_in_for
 
-__getattr__ = forwarding(__name__, import_extra("haiku", "haiku", __name__))
+_stock = import_extra("haiku", "haiku", __name__)
 
+from jaxops.haiku import mixed_precision
 from jaxops.haiku._conv import Conv1D, Conv2D, Conv3D
 from jaxops.haiku._mlp import MLP, GatedMLP
 from jaxops.haiku._norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
@@ -23,10 +23,10 @@ from jaxops.haiku._quantized import (
 from jaxops.haiku._stateless import MaxPool, dropout, max_pool
 from jaxops.layers.lsq import LSQ
 
-__all__ = [
+_OWN = [
     "LSQ", "MLP", "BatchNorm", "Conv1D", "Conv2D", "Conv3D", "GatedMLP", "GroupNorm", "LayerNorm",
     "MaxPool", "QuantizedConv1D", "QuantizedConv2D", "QuantizedConv3D", "QuantizedLinear",
-    "Quantizer", "RMSNorm", "calibrate", "dropout", "max_pool",
+    "Quantizer", "RMSNorm", "calibrate", "dropout", "max_pool", "mixed_precision",
 ]  # fmt: skip
 
-adopt(__name__, __all__)
+stand_in_for(_stock, __name__, _OWN)

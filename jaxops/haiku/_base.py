@@ -1,16 +1,28 @@
 """What Haiku's layers have in common."""
 
+import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import haiku as hk
 from jax import Array
 
-from jaxops.layers.shell import choose
+from jaxops.layers.shell import Layer, MatchesNamesake, choose, namesake, spelled_out
+
+if TYPE_CHECKING:
+    from haiku._src.module import ModuleMetaclass
+else:
+    ModuleMetaclass = type(hk.Module)
 
 
-class Chooses(hk.Module):
+class _Meta(MatchesNamesake, ModuleMetaclass):
+    pass
+
+
+class Chooses(hk.Module, metaclass=_Meta):
     """Adds ``residual`` and ``implementation`` to the constructor of the next base class."""
+
+    residual = implementation = None
 
     def __init__(
         self,
@@ -21,6 +33,26 @@ class Chooses(hk.Module):
     ) -> None:
         super().__init__(*args, **kwargs)
         choose(self, residual, implementation)
+
+
+def drop_in(cls: Layer) -> Layer:
+    """Mark a class as its last base's namesake, which follows that one's precision policy.
+
+    Haiku finds a policy by a layer's exact class, so ours borrows it for the length of a call.
+    """
+    ours: Any = namesake(spelled_out(cls))
+    call, policies = ours.__call__, hk.mixed_precision
+
+    @functools.wraps(call)
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        policy = policies.get_policy(ours._namesake)
+        if policy is None or type(self) is not ours or policies.get_policy(ours) is not None:
+            return call(self, *args, **kwargs)
+        with policies.push_policy(ours, policy):
+            return call(self, *args, **kwargs)
+
+    ours.__call__ = __call__
+    return cls
 
 
 def weights_and_bias(

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._base.checks import reject
-from jaxops.haiku._base import Chooses, weights_and_bias
+from jaxops.haiku._base import Chooses, drop_in, weights_and_bias
 from jaxops.layers.conv import masked
-from jaxops.layers.shell import choices, real_floats, spelled_out
+from jaxops.layers.shell import choices, real_floats, stock_call
 from jaxops.vjp.spatial.conv import conv
 
 
@@ -47,21 +47,21 @@ class _Conv(Chooses):
 
     def __call__(self, inputs: Array, *, precision: Any = None) -> Array:
         if precision is not None or not real_floats(inputs):
-            return super().__call__(inputs, precision=precision)  # type: ignore[misc]
+            return stock_call(self)(inputs, precision=precision)
         inputs = jnp.asarray(inputs)
         return convolve(self, inputs, *conv_parameters(self, inputs), **choices(self))
 
 
-@spelled_out
+@drop_in
 class Conv1D(_Conv, hk.Conv1D):
     """``hk.Conv1D`` on ``jaxops.conv``."""
 
 
-@spelled_out
+@drop_in
 class Conv2D(_Conv, hk.Conv2D):
     """``hk.Conv2D`` on ``jaxops.conv``."""
 
 
-@spelled_out
+@drop_in
 class Conv3D(_Conv, hk.Conv3D):
     """``hk.Conv3D`` on ``jaxops.conv``."""

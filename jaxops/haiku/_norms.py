@@ -4,13 +4,14 @@ from typing import Any
 
 import haiku as hk
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._base.checks import broadcasts_to
+from jaxops._base.dtypes import widen
 from jaxops._base.shapes import Shape
-from jaxops.haiku._base import Chooses
-from jaxops.layers.norms import distinct_axes, normalize
-from jaxops.layers.shell import real_floats, spelled_out
+from jaxops.haiku._base import Chooses, drop_in
+from jaxops.layers.norms import distinct_axes, normalize, normalize_with
+from jaxops.layers.shell import real_floats, stock_call
 from jaxops.vjp.norm.layout import along, batch_layout, group_layout, row_layout
 
 
@@ -32,6 +33,10 @@ def _parameters(layer: Any, shape: Shape, dtype: Any, **passed: Any) -> list[Any
     ]
 
 
+def _result_type(*arrays: Any) -> Any:
+    return jnp.result_type(*(array for array in arrays if array is not None))
+
+
 def _by_rows(layer: Any, x: Array, **passed: Any) -> Array:
     features = distinct_axes(layer._op, layer.param_axis, x)
     shape = x.shape[-1:] if features == (-1,) else along(x.shape, features)
@@ -40,7 +45,7 @@ def _by_rows(layer: Any, x: Array, **passed: Any) -> Array:
     return normalize(layer, x, scale, offset, layer.eps, layout)
 
 
-@spelled_out
+@drop_in
 class LayerNorm(Chooses, hk.LayerNorm):
     """``hk.LayerNorm`` on ``jaxops.layer_norm``."""
 
@@ -48,42 +53,61 @@ class LayerNorm(Chooses, hk.LayerNorm):
 
     def __call__(self, inputs: Array, scale: Any = None, offset: Any = None) -> Array:
         if not _serves(self, inputs, scale=scale, offset=offset):
-            return super().__call__(inputs, scale, offset)
+            return stock_call(self)(inputs, scale, offset)
         return _by_rows(self, inputs, scale=scale, offset=offset)
 
 
-@spelled_out
+@drop_in
 class RMSNorm(Chooses, hk.RMSNorm):
     """``hk.RMSNorm`` on ``jaxops.rms_norm``."""
 
     _op = "rms_norm"
 
     def __call__(self, inputs: Array) -> Array:
-        return _by_rows(self, inputs) if _serves(self, inputs) else super().__call__(inputs)
+        return _by_rows(self, inputs) if _serves(self, inputs) else stock_call(self)(inputs)
 
 
-@spelled_out
+@drop_in
 class GroupNorm(Chooses, hk.GroupNorm):
     """``hk.GroupNorm`` on ``jaxops.group_norm``."""
 
     _op = "group_norm"
 
     def __call__(self, x: Array, scale: Any = None, offset: Any = None) -> Array:
-        # The stock code rewrites ``axis`` when it first runs, and sets ``rank``.
-        usual = self.rank is None and distinct_axes(self._op, self.axis, x) == tuple(
-            range(1 - x.ndim, 0)
-        )
-        if (
-            not usual
-            or self.channel_index != -1
-            or not _serves(self, x, scale=scale, offset=offset)
-        ):
-            return super().__call__(x, scale, offset)
-        scale, offset = _parameters(self, x.shape[-1:], x.dtype, scale=scale, offset=offset)
-        return normalize(self, x, scale, offset, self.eps, group_layout(x, self.groups))
+        if not _serves(self, x, scale=scale, offset=offset):
+            return stock_call(self)(x, scale, offset)
+        is_last = self.channel_index == -1
+        shape = x.shape[-1:] if is_last else (x.shape[1],) + (1,) * (x.ndim - 2)
+        scale, offset = _parameters(self, shape, x.dtype, scale=scale, offset=offset)
+        # The stock code rewrites ``axis`` when it first runs, and sets ``rank``. It also reads a
+        # negative axis as one of the grouped array, which has an axis more.
+        axes = range(x.ndim)[self.axis] if isinstance(self.axis, slice) else self.axis
+        if is_last and self.rank is None and set(axes) == set(range(1, x.ndim)):
+            return normalize(self, x, scale, offset, self.eps, group_layout(x, self.groups))
+        stock = stock_call(self, create_scale=False, create_offset=False)
+        return stock(widen(x), scale, offset).astype(_result_type(x, scale, offset))
 
 
-@spelled_out
+def _moments_in_groups(layer: Any, x: Array, axes: Any) -> tuple[Array, Array]:
+    """The statistics over groups of devices, which the op does not serve."""
+
+    def mean_of(term: Array) -> Array:
+        local, groups = term.mean(axes, keepdims=True), layer.cross_replica_axis_index_groups
+        return lax.pmean(local, layer.cross_replica_axis, axis_index_groups=groups)
+
+    mean = mean_of(widen(x))
+    return mean, mean_of(jnp.square(widen(x) - mean))
+
+
+def _stored_dtype(average: hk.ExponentialMovingAverage, dtype: Any) -> Any:
+    """As in Haiku, new state has the input's dtype. State that is wider is fed wide values."""
+    try:
+        return jnp.promote_types(average.average.dtype, dtype)
+    except ValueError:  # It does not exist yet.
+        return dtype
+
+
+@drop_in
 class BatchNorm(Chooses, hk.BatchNorm):
     """``hk.BatchNorm`` on ``jaxops.batch_norm``."""
 
@@ -97,22 +121,28 @@ class BatchNorm(Chooses, hk.BatchNorm):
         scale: Any = None,
         offset: Any = None,
     ) -> Array:
-        if (
-            not (is_training or test_local_stats)
-            or self.cross_replica_axis_index_groups is not None
-            or any(axis < 0 for axis in self.axis or ())  # Haiku shapes its parameters oddly there
-            or not _serves(self, inputs, scale=scale, offset=offset)
-        ):
-            return super().__call__(inputs, is_training, test_local_stats, scale, offset)
-        kept = (
-            [self.channel_index] if self.axis is None else set(range(inputs.ndim)) - set(self.axis)
-        )
-        features = distinct_axes(self._op, kept, inputs)
-        shape = along(inputs.shape, features)
-        scale, offset = _parameters(self, shape, inputs.dtype, scale=scale, offset=offset)
-        layout = batch_layout(inputs, features, self.cross_replica_axis or None)
-        y, mean, variance = normalize(self, inputs, scale, offset, self.eps, layout)
+        if not _serves(self, inputs, scale=scale, offset=offset):
+            return stock_call(self)(inputs, is_training, test_local_stats, scale, offset)
+        x, channels = jnp.asarray(inputs), self.channel_index % inputs.ndim
+        axes = [a for a in range(x.ndim) if a != channels] if self.axis is None else self.axis
+        # As in Haiku, the parameters keep their full size along an axis given as a negative number.
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        scale, offset = _parameters(self, shape, x.dtype, scale=scale, offset=offset)
+        features = tuple(a for a in range(-x.ndim, 0) if a not in distinct_axes(self._op, axes, x))
+        uses_batch = is_training or test_local_stats
+        if uses_batch and self.cross_replica_axis_index_groups is None:
+            layout = batch_layout(x, features, self.cross_replica_axis or None)
+            y, mean, variance = normalize(self, x, scale, offset, self.eps, layout)
+        else:
+            mean, variance = (
+                _moments_in_groups(self, x, axes)
+                if uses_batch
+                else (self.mean_ema.average, self.var_ema.average)
+            )
+            dtype = _result_type(x, scale, offset)
+            y = normalize_with(x, mean, variance, scale, offset, self.eps, dtype)
         if is_training:
-            self.mean_ema(mean.reshape(shape).astype(inputs.dtype))
-            self.var_ema(variance.reshape(shape).astype(inputs.dtype))
+            dtype = x.dtype if x.dtype == mean.dtype else _stored_dtype(self.var_ema, x.dtype)
+            for average, value in ((self.mean_ema, mean), (self.var_ema, variance)):
+                average(value.reshape(along(x.shape, features)).astype(dtype))
         return y

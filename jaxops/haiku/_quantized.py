@@ -25,6 +25,7 @@ from jaxops.layers.lsq import (
     product_choices,
     quantized_product,
     rounder,
+    widest,
 )
 from jaxops.layers.shell import choices, spelled_out
 
@@ -150,17 +151,34 @@ def calibrate(
         path = context.module_name, context.name
         return given[path] if path in given else create(shape, dtype, init)
 
+    calls: list[tuple[str, dict[str, Array]]] = []
+
+    def note_call(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        """Haiku makes a parameter at a layer's first call, but a shared layer has more."""
+        quantizer = context.module
+        if isinstance(quantizer, Quantizer) and context.method_name == "_rounder":
+            found = initial_parameters(quantizer.lsq, args[0], quantizer.axis)
+            # A callback also reaches the calls in a loop, such as an RNN's.
+            jax.debug.callback(lambda found: calls.append((quantizer.module_name, found)), found)
+        return method(*args, **kwargs)
+
     @hk.transform_with_state
     def model(*arguments: Any) -> None:
         for (module, name), value in _flat(state or {}).items():
             top = module == "~"
             with contextlib.nullcontext() if top else hk.name_scope(hk.force_name(module)):
                 hk.set_state(name, value)
-        with hk.custom_creator(reuse):
+        with hk.custom_creator(reuse), hk.intercept_methods(note_call):
             forward(*arguments)
 
     def initialize(*arguments: Any) -> dict[tuple[str, ...], Array]:
-        made, _ = model.init(jax.random.key(0), *arguments)
+        calls.clear()
+        made: Any = dict(model.init(jax.random.key(0), *arguments)[0])
+        jax.effects_barrier()
+        for module, found in calls:
+            # Layers that are stacked or lifted share no step, and are stored elsewhere.
+            if module in made and made[module]["step"].shape == found["step"].shape:
+                made[module] = widest(made[module], found)
         return only_new("haiku.calibrate", _flat(made), given)
 
     result: dict[str, dict[str, Any]] = {}

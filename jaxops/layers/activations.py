@@ -1,14 +1,44 @@
 """The ops whose namesakes Flax exports beside its layers."""
 
-from jaxops.vjp.elementwise.activations import celu, elu, log_sigmoid, selu, sigmoid, softplus, tanh
-from jaxops.vjp.elementwise.gated_activations import gelu, hard_silu, silu
-from jaxops.vjp.elementwise.piecewise import hard_sigmoid, hard_tanh, leaky_relu, relu, relu6
-from jaxops.vjp.softmax import log_softmax, softmax
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
-swish, hard_swish = silu, hard_silu
+import jax.numpy as jnp
 
-__all__ = [
-    "celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "leaky_relu",
-    "log_sigmoid", "log_softmax", "relu", "relu6", "selu", "sigmoid", "silu", "softmax", "softplus",
-    "swish", "tanh",
-]  # fmt: skip
+from jaxops.layers.shell import CHOICES
+from jaxops.vjp.core.record import OPS, carry
+
+_OPS = (
+    "celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_tanh", "leaky_relu", "log_sigmoid",
+    "log_softmax", "relu", "relu6", "selu", "sigmoid", "silu", "softmax", "softplus", "tanh",
+)  # fmt: skip
+_ALIASES = {"swish": "silu", "hard_swish": "hard_silu"}
+ACTIVATIONS = (*_OPS, *_ALIASES)
+
+
+def activations(stock: ModuleType, package: str) -> dict[str, Callable[..., Any]]:
+    """The activations of ``package``. The ops are real, so complex input goes to ``stock``."""
+    found = {name: _activation(name, getattr(stock, name), package) for name in _OPS}
+    return found | {alias: found[name] for alias, name in _ALIASES.items()}
+
+
+def _activation(name: str, stock: Callable[..., Any], package: str) -> Callable[..., Any]:
+    op = OPS[name]
+
+    @functools.wraps(op.function)
+    def activation(*args: Any, **kwargs: Any) -> Any:
+        if any(map(_is_complex, (*args, *kwargs.values()))):
+            return stock(*args, **{n: value for n, value in kwargs.items() if n not in CHOICES})
+        return op.function(*args, **kwargs)
+
+    activation.__module__ = package
+    carry(activation, op)
+    return activation
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, complex) or (
+        hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.complexfloating)
+    )

@@ -30,7 +30,7 @@ def masked(kernel: Array, mask: Array | None) -> Array:
 def serves_flax(layer: Any, x: Array) -> bool:
     unset = ("precision", "preferred_element_type", "conv_general_dilated_cls")
     return (
-        len(window_of(layer)) <= 3
+        1 <= len(window_of(layer)) <= 3
         and (layer.input_dilation is None or bool(np.all(np.equal(layer.input_dilation, 1))))
         and layer.conv_general_dilated in (None, lax.conv_general_dilated)
         and all(getattr(layer, name, None) is None for name in unset)

@@ -15,6 +15,7 @@ from jaxops._base.checks import as_axes, as_int, reject
 from jaxops._base.dtypes import widen
 from jaxops._base.options import check_choice, wants_autodiff
 from jaxops._base.public import public
+from jaxops._formula.stable_math import nonzero
 from jaxops.layers.shell import choices
 from jaxops.vjp.elementwise.quantize import codes, lsq_quantize, straight_through
 from jaxops.vjp.norm.layout import along
@@ -102,11 +103,12 @@ def initial_parameters(lsq: LSQ, x: Array, axis: int = -1) -> dict[str, Array]:
     """The step of Esser et al., and a zero point that splits the codes as 0 splits ``|x|``."""
     x = widen(jax.lax.stop_gradient(x))
     shared = tuple(a for a in range(-x.ndim, 0) if a not in _channel_axes(lsq, x, axis))
+    is_finite = jnp.isfinite(x)
     magnitude, below = (
-        jnp.nan_to_num(part.mean(shared, where=jnp.isfinite(x)))
+        part.sum(shared, where=is_finite) / nonzero(is_finite.sum(shared, x.dtype))
         for part in (jnp.abs(x), jnp.maximum(-x, 0))
     )
-    share = jnp.where(magnitude > 0, below / magnitude, 0.5)
+    share = jnp.where(magnitude > 0, below / nonzero(magnitude), 0.5)
     # A channel of zeros borrows the other channels' size, so that it has room to grow.
     fallback = jnp.where(magnitude.mean() > 0, magnitude.mean(), _MAGNITUDE_OF_ZEROS)
     values = {
@@ -114,6 +116,12 @@ def initial_parameters(lsq: LSQ, x: Array, axis: int = -1) -> dict[str, Array]:
         "zero_point": lsq.qmin + share * (lsq.qmax - lsq.qmin),
     }
     return {name: values[name].astype(jnp.float32) for name in parameter_names(lsq)}
+
+
+def widest(first: Mapping[str, Array], second: Mapping[str, Array]) -> dict[str, Array]:
+    """Per channel, the parameters with the larger step, so that no call of a shared layer clips."""
+    is_first = first["step"] >= second["step"]
+    return {name: jnp.where(is_first, first[name], second[name]) for name in first}
 
 
 def usable(lsq: LSQ, step: Array, zero_point: Array | None = None) -> tuple[Array, Array]:
@@ -170,17 +178,15 @@ def quantized_product(
     def rounded_product(x: Array, kernel: Array) -> Array:
         return product(round_x(x), round_kernel(kernel))
 
-    plain = wants_autodiff(layer.implementation)
+    plain = wants_autodiff(choices(layer)["implementation"])
     with jax.named_scope("jaxops quantised layer"):
         return (rounded_product if plain else jax.checkpoint(rounded_product))(x, kernel)
 
 
 def product_choices(layer: Any) -> dict[str, Any]:
     """A quantised layer's choices are its quantisers'; the product shares only "autodiff"."""
-    return {
-        "residual": None,
-        "implementation": "autodiff" if layer.implementation == "autodiff" else None,
-    }
+    is_autodiff = choices(layer)["implementation"] == "autodiff"
+    return {"residual": None, "implementation": "autodiff" if is_autodiff else None}
 
 
 def _identity(x: Array) -> Array:

@@ -1,8 +1,7 @@
-"""What makes a subclass of a stock layer, or a module of them, stand in for its namesake."""
+"""What makes a subclass of a stock layer stand in for its namesake."""
 
 import inspect
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -10,16 +9,70 @@ import jax.numpy as jnp
 from jaxops.vjp.core.record import OPS
 
 Layer = TypeVar("Layer", bound=type)
+CHOICES = ("residual", "implementation")
 
 
 def choose(layer: Any, residual: str | None, implementation: str | None) -> None:
-    """Record a layer's choices for its op, whose name is in ``_op``."""
+    """Record a layer's choices for its op, whose name is in ``_op``.
+
+    A user's subclass may have an attribute of either name for its own ends, which stays as it is.
+    """
     OPS[layer._op].check_choices(residual, implementation)
-    layer.residual, layer.implementation = residual, implementation
+    for name, value in zip(CHOICES, (residual, implementation), strict=True):
+        if value is not None:
+            setattr(layer, f"_jaxops_{name}", value)
+            if name not in vars(layer) and getattr(type(layer), name) is None:
+                setattr(layer, name, value)
 
 
 def choices(layer: Any) -> dict[str, Any]:
-    return {"residual": layer.residual, "implementation": layer.implementation}
+    """The layer's attributes of these names, or else what its constructor was given."""
+    op, is_subclass = OPS[layer._op], not type(layer).__module__.startswith("jaxops.")
+    found = {}
+    for name, accepted in zip(CHOICES, (op.residuals, op.implementations), strict=True):
+        value = getattr(layer, name)
+        is_choice = not is_subclass or (isinstance(value, str) and value in accepted)
+        found[name] = value if is_choice else vars(layer).get(f"_jaxops_{name}")
+    return found
+
+
+class MatchesNamesake(type):
+    """A metaclass under which a layer that the framework built counts as an instance of ours."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        namesake = vars(cls).get("_namesake")
+        return namesake in getattr(other, "__mro__", ()) or super().__subclasscheck__(other)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return issubclass(type(instance), cls) or super().__instancecheck__(instance)
+
+
+def namesake(cls: Layer) -> Layer:
+    """Mark a class as the drop-in for its last base class."""
+    cls._namesake = cls.__bases__[-1]  # type: ignore[attr-defined]
+    return cls
+
+
+class _WithSettings:
+    """A view of a layer in which some attributes differ."""
+
+    def __init__(self, layer: Any, settings: dict[str, Any]) -> None:
+        vars(self).update(settings, _layer=layer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._layer, name, value)
+
+
+def stock_call(layer: Any, **settings: Any) -> Callable[..., Any]:
+    """The namesake's ``__call__``, as if the layer had these settings.
+
+    The framework's wrapper is left off, since ours has already run its interceptors.
+    """
+    method = inspect.unwrap(layer._namesake.__call__)
+    return method.__get__(_WithSettings(layer, settings) if settings else layer)
 
 
 def spelled_out(cls: Layer) -> Layer:
@@ -42,18 +95,7 @@ def spelled_out(cls: Layer) -> Layer:
     return cls
 
 
-def forwarding(name: str, stock: ModuleType) -> Callable[[str], Any]:
-    """A ``__getattr__`` that gives the module ``name`` every other public name of ``stock``."""
-
-    def __getattr__(attribute: str) -> Any:
-        if attribute.startswith("_") or not hasattr(stock, attribute):
-            raise AttributeError(f"neither {name} nor {stock.__name__} has {attribute!r}")
-        return getattr(stock, attribute)
-
-    return __getattr__
-
-
 def real_floats(*values: Any) -> bool:
-    """Whether these arrays and dtypes, None aside, are all of the kind that the ops serve."""
-    present = (value for value in values if value is not None)
-    return all(jnp.issubdtype(jnp.result_type(value), jnp.floating) for value in present)
+    """Whether these arrays and dtypes, None aside, are all real floats of 16 bits or more."""
+    dtypes = (jnp.result_type(value) for value in values if value is not None)
+    return all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1 for dtype in dtypes)

@@ -1,10 +1,13 @@
 """Dropout and max-pooling, as the frameworks spell them."""
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 from jax import Array
 
+from jaxops._base.checks import check_known
+from jaxops._base.windows import Padding
 from jaxops.layers.shell import real_floats
 from jaxops.vjp.core.record import OPS
 from jaxops.vjp.spatial import pool
@@ -12,6 +15,18 @@ from jaxops.vjp.spatial import pool
 
 def serves_dropout(x: Array, broadcast_dims: Sequence[int]) -> bool:
     return not broadcast_dims and real_floats(x)
+
+
+def check_flax_rate(layer: Any) -> None:
+    check_known("Dropout", "rate", layer.rate, "in [0, 1]", lambda rate: (rate >= 0) & (rate <= 1))
+
+
+def _padding_pairs(padding: Any, count: int) -> Any:
+    """A name as it is, or else a pair of widths for each of ``count`` axes."""
+    if isinstance(padding, str):
+        return padding
+    sides = [padding] * count if isinstance(padding, Integral) else padding
+    return [(side, side) if isinstance(side, Integral) else side for side in sides]
 
 
 def flax_drops(layer: Any, x: Array) -> bool:
@@ -24,14 +39,15 @@ def flax_max_pool(stock: Callable[..., Array], module: str) -> Callable[..., Arr
         inputs: Array,
         window_shape: Sequence[int],
         strides: Sequence[int] | None = None,
-        padding: str | Sequence[tuple[int, int]] = "VALID",
+        padding: Padding = "VALID",
         *,
         residual: str | None = None,
         implementation: str | None = None,
     ) -> Array:
         """Flax's ``max_pool`` on ``jaxops.max_pool``."""
         OPS["max_pool"].check_choices(residual, implementation)
-        sides = () if isinstance(padding, str) else zip(window_shape, padding, strict=False)
+        padding = _padding_pairs(padding, len(window_shape))
+        sides: Any = () if isinstance(padding, str) else zip(window_shape, padding, strict=False)
         if not 1 <= len(window_shape) <= 3 or any(
             not 0 <= side < size for size, pair in sides for side in pair
         ):

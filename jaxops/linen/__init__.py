@@ -4,20 +4,20 @@ The layers and activations here replace their namesakes, and every other name is
 """
 
 from jaxops._base.extras import import_extra
-from jaxops._base.public import adopt
-from jaxops.layers.shell import forwarding
+from jaxops.layers.activations import ACTIVATIONS, activations
+from jaxops.layers.forwarding import stand_in_for
 
-__getattr__ = forwarding(__name__, import_extra("flax.linen", "flax", __name__))
+_stock = import_extra("flax.linen", "flax", __name__)
 
-from jaxops.layers.activations import *
 from jaxops.layers.lsq import LSQ
 from jaxops.linen._layers import BatchNorm, Conv, Dropout, GroupNorm, LayerNorm, RMSNorm, max_pool
 from jaxops.linen._mlp import MLP, GatedMLP
 from jaxops.linen._quantized import QuantizedConv, QuantizedDense, Quantizer, calibrate
 
-__all__ = [
+_OWN = [
     "LSQ", "MLP", "BatchNorm", "Conv", "Dropout", "GatedMLP", "GroupNorm", "LayerNorm",
     "QuantizedConv", "QuantizedDense", "Quantizer", "RMSNorm", "calibrate", "max_pool",
 ]  # fmt: skip
 
-adopt(__name__, __all__)
+globals().update(activations(_stock, __name__))
+stand_in_for(_stock, __name__, [*_OWN, *ACTIVATIONS])

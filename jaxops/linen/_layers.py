@@ -1,28 +1,50 @@
 """Subclasses of Flax Linen's layers, which leave to those what the ops do not serve."""
 
-from typing import Any
+import dis
+import inspect
+from abc import ABCMeta
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import linen
 from jax import Array
 
 from jaxops.layers import conv, norms, stateless
-from jaxops.layers.shell import choices
+from jaxops.layers.shell import CHOICES, MatchesNamesake, choices, namesake, stock_call
 from jaxops.vjp.core.record import OPS
 from jaxops.vjp.elementwise.masking import dropout
 
 max_pool = stateless.flax_max_pool(linen.max_pool, __name__)
 
 
-class Chooses(linen.Module):
+class _Meta(MatchesNamesake, ABCMeta):
+    """It derives from ``ABCMeta``, so that a user's layer may still have an abstract base."""
+
+
+def _has_own_use_for(cls: type, name: str) -> bool:
+    """Whether a class has a constant or a method of this name, or assigns to it in ``setup``."""
+    steps = dis.get_instructions(vars(cls)["setup"]) if "setup" in vars(cls) else ()
+    is_assigned = any((step.opname, step.argval) == ("STORE_ATTR", name) for step in steps)
+    return name not in inspect.get_annotations(cls) and (name in vars(cls) or is_assigned)
+
+
+class Chooses(linen.Module, metaclass=_Meta):
     """Adds the fields ``residual`` and ``implementation``, after those of the next base class."""
 
     _op = ""  # the op that they are choices for
     residual: str | None = None
     implementation: str | None = None
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # Our field would hide the user's attribute, and Flax would refuse to assign to it.
+        taken = [name for name in CHOICES if _has_own_use_for(cls, name)]
+        cls.__annotations__.update(dict.fromkeys(taken, ClassVar))
+        super().__init_subclass__(**kwargs)
+        for name in taken:
+            cls.__dataclass_fields__[name].init = False
+
     def __post_init__(self) -> None:
-        OPS[self._op].check_choices(self.residual, self.implementation)
+        OPS[self._op].check_choices(**choices(self))
         super().__post_init__()
 
 
@@ -40,6 +62,7 @@ def conv_parameters(layer: Any, x: Array) -> tuple[Array, Array | None]:
     return conv.masked(kernel, layer.mask), bias
 
 
+@namesake
 class Conv(Chooses, linen.Conv):
     """``flax.linen.Conv`` on ``jaxops.conv``."""
 
@@ -48,20 +71,28 @@ class Conv(Chooses, linen.Conv):
     @linen.compact
     def __call__(self, inputs: Array) -> Array:
         if not conv.serves_flax(self, inputs):
-            return super().__call__(inputs)
+            return stock_call(self)(inputs)
         operands: Any = self.promote_dtype(inputs, *conv_parameters(self, inputs), dtype=self.dtype)
         return conv.flax_conv(self, *operands)
 
 
-def _normalize(layer: Any, x: Array) -> Any:
-    shape = [x.shape[axis] for axis in norms.flax_feature_axes(layer, x)]
+def _feature_shape(layer: Any, x: Array) -> list[int]:
+    return [x.shape[axis] for axis in norms.flax_feature_axes(layer, x)]
+
+
+def _scale_and_bias(layer: Any, x: Array) -> tuple[Any, Any]:
+    shape = _feature_shape(layer, x)
     scale, bias = (
         layer.param(name, getattr(layer, f"{name}_init"), shape, layer.param_dtype)
         if getattr(layer, f"use_{name}", False)
         else None
         for name in ("scale", "bias")
     )
-    return norms.flax_norm(layer, x, scale, bias, layer.dtype)
+    return scale, bias
+
+
+def _normalize(layer: Any, x: Array) -> Any:
+    return norms.flax_norm(layer, x, *_scale_and_bias(layer, x), layer.dtype)
 
 
 class _Norm(Chooses):
@@ -69,28 +100,32 @@ class _Norm(Chooses):
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         # Initialising in the stock code also gets its checks of the settings.
         if self.is_initializing() or not norms.serves_flax(self, x, mask):
-            return super().__call__(x, mask=mask)
+            return norms.stock_flax_norm(self)(x, mask=mask)
         return _normalize(self, x)
 
 
+@namesake
 class LayerNorm(_Norm, linen.LayerNorm):
     """``flax.linen.LayerNorm`` on ``jaxops.layer_norm``."""
 
     _op = "layer_norm"
 
 
+@namesake
 class RMSNorm(_Norm, linen.RMSNorm):
     """``flax.linen.RMSNorm`` on ``jaxops.rms_norm``."""
 
     _op = "rms_norm"
 
 
+@namesake
 class GroupNorm(_Norm, linen.GroupNorm):
     """``flax.linen.GroupNorm`` on ``jaxops.group_norm``."""
 
     _op = "group_norm"
 
 
+@namesake
 class BatchNorm(Chooses, linen.BatchNorm):
     """``flax.linen.BatchNorm`` on ``jaxops.batch_norm``."""
 
@@ -102,15 +137,22 @@ class BatchNorm(Chooses, linen.BatchNorm):
     ) -> Array:
         name = "use_running_average"
         frozen = linen.merge_param(name, self.use_running_average, use_running_average)
-        if frozen or self.is_initializing() or not norms.serves_flax(self, x, mask):
-            return super().__call__(x, use_running_average, mask=mask)
-        y, mean, variance = _normalize(self, x)
-        for name, start, latest in (("mean", jnp.zeros, mean), ("var", jnp.ones, variance)):
-            average = self.variable("batch_stats", name, start, latest.shape, jnp.float32)
-            average.value = norms.moving_average(self.momentum, average.value, latest)
+        if self.is_initializing() or not norms.serves_flax(self, x, None if frozen else mask):
+            return norms.stock_flax_norm(self)(x, use_running_average, mask=mask)
+        mean, variance = (
+            self.variable("batch_stats", name, start, _feature_shape(self, x), jnp.float32)
+            for name, start in (("mean", jnp.zeros), ("var", jnp.ones))
+        )
+        if frozen:
+            stored = mean.value, variance.value
+            return norms.flax_frozen_norm(self, x, *stored, *_scale_and_bias(self, x))
+        y, *latest = _normalize(self, x)
+        for average, value in zip((mean, variance), latest, strict=True):
+            average.value = norms.moving_average(self.momentum, average.value, value)
         return y
 
 
+@namesake
 class Dropout(Chooses, linen.Dropout):
     """``flax.linen.Dropout`` on ``jaxops.dropout``."""
 
@@ -120,8 +162,9 @@ class Dropout(Chooses, linen.Dropout):
     def __call__(
         self, inputs: Array, deterministic: bool | None = None, rng: Array | None = None
     ) -> Array:
+        stateless.check_flax_rate(self)
         off = linen.merge_param("deterministic", self.deterministic, deterministic)
         if off or not stateless.flax_drops(self, inputs):
-            return super().__call__(inputs, deterministic, rng)
+            return stock_call(self)(inputs, deterministic, rng)
         key = self.make_rng(self.rng_collection) if rng is None else rng
         return dropout(key, inputs, self.rate, **choices(self))

@@ -1,7 +1,8 @@
 """Layers for quantisation-aware training."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -15,6 +16,16 @@ from jaxops.layers.calibration import averaged, only_new
 from jaxops.layers.lsq import INPUTS, LSQ, WEIGHTS
 from jaxops.layers.shell import choices
 from jaxops.linen._layers import Chooses, Conv, conv_parameters, kernel_and_bias
+
+# While ``calibrate`` runs, this has the paths of the parameters that it was given.
+_given: ContextVar[Container[tuple[str, ...]] | None] = ContextVar("given", default=None)
+
+
+def _is_starting(quantizer: linen.Module) -> bool:
+    """Whether the quantiser's parameters are being made in this run."""
+    given = _given.get()
+    is_new = given is not None and (*quantizer.path, "step") not in given
+    return quantizer.is_mutable_collection("params") and (is_new or quantizer.is_initializing())
 
 
 class _Grid(linen.Module):
@@ -40,10 +51,16 @@ class Quantizer(Chooses, _Grid):
 
     @linen.compact
     def _rounder(self, x: Array, example_rank: int) -> lsq.Rounder:
-        def parameter(name: str) -> Array:
-            return self.param(name, lambda _: lsq.initial_parameters(self.lsq, x, self.axis)[name])
+        def initial() -> dict[str, Array]:
+            return lsq.initial_parameters(self.lsq, x, self.axis)
 
-        parameters = {name: parameter(name) for name in lsq.parameter_names(self.lsq)}
+        was_called = self.has_variable("params", "step")
+        names = lsq.parameter_names(self.lsq)
+        parameters = {n: self.param(n, lambda _, n=n: initial()[n]) for n in names}
+        if was_called and _is_starting(self):
+            parameters = lsq.widest(parameters, initial())
+            for name, value in parameters.items():
+                self.put_variable("params", name, value)
         return lsq.rounder(self, parameters, example_rank)
 
 
@@ -114,5 +131,9 @@ def calibrate(
         made = model.apply(plain, *arguments, rngs=rngs, mutable=True, **kwargs)[1]
         return only_new("linen.calibrate", flatten_dict(made["params"]), given)
 
-    new = averaged("linen.calibrate", initialize, batches)
+    token = _given.set(given)
+    try:
+        new = averaged("linen.calibrate", initialize, batches)
+    finally:
+        _given.reset(token)
     return plain | {"params": unflatten_dict(given | new)}

@@ -4,22 +4,22 @@ The layers and activations here replace their namesakes, and every other name is
 """
 
 from jaxops._base.extras import import_extra
-from jaxops._base.public import adopt
-from jaxops.layers.shell import forwarding
+from jaxops.layers.activations import ACTIVATIONS, activations
+from jaxops.layers.forwarding import stand_in_for
 
-__getattr__ = forwarding(__name__, import_extra("flax.nnx", "flax", __name__))
+_stock = import_extra("flax.nnx", "flax", __name__)
 
-from jaxops.layers.activations import *
 from jaxops.layers.lsq import LSQ
 from jaxops.nnx._convert import ExportedLayer, calibrate, export, quantize
 from jaxops.nnx._layers import BatchNorm, Conv, Dropout, GroupNorm, LayerNorm, RMSNorm, max_pool
 from jaxops.nnx._mlp import MLP, GatedMLP
 from jaxops.nnx._quantized import QuantizedConv, QuantizedLinear, Quantizer
 
-__all__ = [
+_OWN = [
     "LSQ", "MLP", "BatchNorm", "Conv", "Dropout", "ExportedLayer", "GatedMLP", "GroupNorm",
     "LayerNorm", "QuantizedConv", "QuantizedLinear", "Quantizer", "RMSNorm", "calibrate", "export",
     "max_pool", "quantize",
 ]  # fmt: skip
 
-adopt(__name__, __all__)
+globals().update(activations(_stock, __name__))
+stand_in_for(_stock, __name__, [*_OWN, *ACTIVATIONS])

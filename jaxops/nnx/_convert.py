@@ -10,7 +10,6 @@ from flax import nnx
 from jaxops._base.checks import reject
 from jaxops.layers.calibration import averaged
 from jaxops.layers.lsq import INPUTS, LSQ, WEIGHTS, Integers
-from jaxops.layers.shell import choices
 from jaxops.nnx._layers import Conv, value_of
 from jaxops.nnx._quantized import Quantized, QuantizedConv, QuantizedLinear, Quantizer
 
@@ -87,10 +86,8 @@ def _convert(path: str, layer: Any, weights: LSQ | None, inputs: LSQ | None) -> 
     if type(layer) not in _QUANTIZED:
         got = f"the subclass {type(layer).__name__}, whose own code would be lost"
         reject("nnx.quantize", f"layer {path!r}", "a plain layer, or in skip", got, TypeError)
-    chosen = choices(layer) if isinstance(layer, Conv) else {}
     # Changed in place, so that whatever else in the copy refers to the layer still does.
     object.__setattr__(layer, "__class__", _QUANTIZED[type(layer)])
-    layer.residual, layer.implementation = chosen.get("residual"), chosen.get("implementation")
     layer._add_quantizers(weights, inputs)
     return layer
 
@@ -98,6 +95,7 @@ def _convert(path: str, layer: Any, weights: LSQ | None, inputs: LSQ | None) -> 
 def calibrate(model: nnx.Module, batches: Iterable[Any], *, forward: Forward | None = None) -> None:
     """Set every quantiser's step, in place, from what it receives on ``batches``.
 
+    A quantiser that is called several times gets the largest of the steps that its calls ask for.
     Nothing else in the model changes, running statistics and random streams included.
 
     Args:
@@ -120,12 +118,12 @@ def _calibrate(
         watched = {path: q for path, q in _named(trial, Quantizer) if path in chosen}
         for quantizer in watched.values():
             quantizer._calibrating = True
-            quantizer.step[...] = jnp.full_like(quantizer.step[...], jnp.nan)  # until it is called
+            quantizer.step[...] = jnp.zeros_like(quantizer.step[...])  # Any call raises it.
         (forward or type(trial).__call__)(trial, *arguments)
         return {
             (path, name): value
             for path, quantizer in watched.items()
-            if not jnp.isnan(quantizer.step[...]).any()
+            if quantizer.step[...].all()
             for name, value in quantizer._parameters().items()
         }
 

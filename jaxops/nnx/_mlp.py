@@ -16,6 +16,7 @@ class _Block(nnx.Module):
     _op: str
     _widening: tuple[str, ...]
     _default_activation: Any
+    residual = implementation = None
 
     def __init__(
         self,

@@ -22,6 +22,7 @@ from jaxops.layers.lsq import (
     product_choices,
     quantized_product,
     rounder,
+    widest,
 )
 from jaxops.layers.shell import choices, choose, spelled_out
 from jaxops.nnx._layers import Chooses, Conv, value_of
@@ -39,6 +40,7 @@ class Quantizer(nnx.Module):
     """
 
     _op = "lsq_quantize"
+    residual = implementation = None
 
     def __init__(
         self,
@@ -65,7 +67,8 @@ class Quantizer(nnx.Module):
 
     def _rounder(self, x: Array, example_rank: int) -> Rounder:
         if self._calibrating:
-            for name, value in initial_parameters(self.lsq, x, self.axis).items():
+            latest = initial_parameters(self.lsq, x, self.axis)
+            for name, value in widest(self._parameters(), latest).items():
                 getattr(self, name)[...] = value
         return rounder(self, self._parameters(), example_rank)
 

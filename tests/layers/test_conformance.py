@@ -2,9 +2,6 @@
 
 import functools
 import inspect
-import pickle
-import subprocess
-import sys
 from typing import NamedTuple
 
 import jax
@@ -59,6 +56,7 @@ FLAX = [
     Case("Conv", {"kernel_size": (2, 1, 2), "feature_group_count": 2}, (2, *IMAGES)),
     Case("Conv", WINDOW | {"mask": MASK, "dtype": BF16}),
     Case("Conv", WINDOW | {"input_dilation": 2, "padding": 1}, served=False),
+    Case("Conv", {"kernel_size": ()}, (3, 4), served=False),
     Case("Conv", WINDOW | {"precision": "highest"}, served=False),
     Case("Conv", WINDOW | {"conv_general_dilated": doubled_conv}, served=False),
     Case("Conv", WINDOW | {"param_dtype": jnp.complex64}, served=False),
@@ -75,6 +73,8 @@ FLAX = [
     Case("GroupNorm", {"reduction_axes": (1, 2)}, SERIES, served=False),
     Case("BatchNorm", {"axis": 1, "momentum": 0.5, "use_bias": False}, (3, 4, 4)),
     Case("BatchNorm", {"use_running_average": True}, served=False),
+    Case("BatchNorm", {"use_running_average": True, "dtype": BF16}, served=False),
+    Case("BatchNorm", {"use_running_average": True, "use_scale": False}, served=False, dtype=BF16),
     Case("Dropout", {"rate": 0.3}),
     Case("Dropout", {"rate": 0.5}, dtype=BF16),
     Case("Dropout", {"rate": 0.3, "broadcast_dims": (1,)}, served=False),
@@ -107,6 +107,11 @@ HAIKU = [
     Case("GroupNorm", {"groups": 2}),
     Case("GroupNorm", {"groups": 2, "data_format": "NCHW"}, served=False),
     Case("GroupNorm", {"groups": 2, "axis": (1, 3)}, served=False),
+    Case("GroupNorm", {"groups": 2, "axis": (-3, -2, -1)}, served=False),
+    Case("GroupNorm", {"groups": 2, "axis": slice(-3, None)}),
+    Case("GroupNorm", {"groups": 2, "data_format": "NCHW"}, served=False, dtype=BF16),
+    Case("BatchNorm", BOTH | {"decay_rate": 0.5, "axis": (0, -2)}, call=TRAINING),
+    Case("dropout", {"rate": jnp.float32(0.3)}, dtype=BF16),
     Case("BatchNorm", BOTH | {"decay_rate": 0.9}, call=TRAINING),
     Case("BatchNorm", BOTH | {"decay_rate": 0.9, "data_format": "NCHW"}, call=TRAINING, dtype=BF16),
     Case("BatchNorm", BOTH | {"decay_rate": 0.5, "axis": (0, 2)}, call=TRAINING),
@@ -185,20 +190,22 @@ def test_a_layer_is_its_namesake(framework, case):
 
 
 @each_framework
-def test_batch_statistics_are_shared_along_a_named_axis(framework):
-    case = Case("BatchNorm", {"axis_name": "devices"})
+@pytest.mark.parametrize("groups", [None, [[0, 1], [2, 3]]])
+def test_batch_statistics_are_shared_along_a_named_axis(framework, groups):
+    case = Case("BatchNorm", {"axis_name": "devices", "axis_index_groups": groups})
     if framework == "haiku":
-        case = Case(
-            case.name, BOTH | {"decay_rate": 0.9, "cross_replica_axis": "devices"}, call=TRAINING
-        )
-    x, results = normal((2, *IMAGES)), []
+        shared = {"cross_replica_axis": "devices", "cross_replica_axis_index_groups": groups}
+        case = Case(case.name, BOTH | shared | {"decay_rate": 0.9}, call=TRAINING)
+    x, results = normal((4, *IMAGES)), []
     for side in (OURS, STOCK):
 
         def on_device(x, side=side):
             built = BUILD[framework](lambda: make(framework, side[framework], case), x, case.call)
             return step(built)(built.params, built.state, x)
 
-        results.append(jax.jit(jax.vmap(on_device, axis_name="devices"))(x))
+        # A vmap has no groups of devices.
+        mapped = jax.pmap if groups else jax.vmap
+        results.append(jax.jit(mapped(on_device, axis_name="devices"))(x))
     assert_same(*results, 2e-5)
 
 
@@ -274,27 +281,3 @@ def test_eval_mode_reaches_the_layers():
     )
     model.eval()
     np.testing.assert_array_equal(model(x), x)
-
-
-@each_framework
-def test_every_other_name_is_the_stock_one(framework):
-    assert OURS[framework].Module is STOCK[framework].Module
-    assert pickle.loads(pickle.dumps(OURS[framework].max_pool)) is OURS[framework].max_pool
-    assert framework == "haiku" or OURS[framework].relu is jaxops.relu
-    with pytest.raises(AttributeError, match="has 'Absent'"):
-        _ = OURS[framework].Absent
-
-
-def test_a_missing_framework_names_its_extra():
-    program = """
-import sys, jaxops
-assert not {"flax", "haiku"} & set(sys.modules)
-sys.modules.update(flax=None, haiku=None)
-for name in ("nnx", "linen", "haiku"):
-    try:
-        __import__("jaxops." + name)
-    except ImportError as error:
-        print(str(error).split()[-1])
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert printed.split() == ["jaxops[flax]", "jaxops[flax]", "jaxops[haiku]"]

@@ -223,6 +223,37 @@ def test_haiku_calibration_completes_a_float_checkpoint():
     assert_close(result, params, "the rest", 0)
 
 
+@each_framework
+@pytest.mark.parametrize("factors", [(1, 0.01), (0.01, 1, 0)])
+def test_a_shared_layer_is_calibrated_for_its_largest_input(framework, factors):
+    x = np.concatenate(BATCHES)
+
+    def forward(layer, x):
+        return [layer(factor * x) for factor in factors]
+
+    class Model(linen.Module):
+        dense: type
+
+        @linen.compact
+        def __call__(self, x):
+            return forward(self.dense(6, name="head"), x)
+
+    with jax.debug_nans():
+        if framework == "nnx":
+            model = jaxops.nnx.quantize(nnx.Linear(4, 6, rngs=nnx.Rngs(0)), [x], forward=forward)
+            params = nnx.state(model)
+        elif framework == "linen":
+            model, variables = Model(jaxops.linen.QuantizedDense), Model(linen.Dense).init(KEY, x)
+            params = jaxops.linen.calibrate(model, variables, [x])
+            assert_near(named(model.init(KEY, x))["input/step"], FIRST_STEP)
+        else:
+            params = hk.transform(lambda x: hk.Linear(6, name="head")(x)).init(KEY, x)
+            params = jaxops.haiku.calibrate(
+                lambda x: forward(jaxops.haiku.QuantizedLinear(6, name="head"), x), params, [x]
+            )
+    assert_near(named(params)["input/step"], FIRST_STEP)
+
+
 def test_nnx_calibration_weighs_batches_by_size():
     layer = jaxops.nnx.QuantizedLinear(4, 6, rngs=nnx.Rngs(0))
     jaxops.nnx.calibrate(layer, iter(BATCHES))

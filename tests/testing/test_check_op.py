@@ -97,7 +97,7 @@ def test_the_command_prints_a_row_for_each_residual(capsys):
 
 
 def test_the_command_fails_on_a_planted_wrong_gradient(monkeypatch, capsys):
-    monkeypatch.setattr(jaxops.sin, "_op", OPS["sin"])  # The copy below takes its place.
+    monkeypatch.delattr(jaxops.sin, "_jaxops_op")  # This is restored, after the copy sets it.
     wrong = dataclasses.replace(OPS["sin"], residuals=OPS["cos"].residuals)
     monkeypatch.setattr(math, "_SIN", wrong)
     assert main(["check", "sin"]) == 1

@@ -27,8 +27,8 @@ class Residual:
         recomputes: the backward rule repeats forward work, so a barrier must stop XLA from
             keeping the first result instead.
         output_barrier: a barrier must stop XLA from keeping the input to recompute the output.
-        barriers_on_gpu: whether a GPU needs those two barriers too. There XLA repeats cheap
-            elementwise work of its own accord.
+        barriers_on_gpu: whether a GPU needs any barrier. There XLA repeats cheap elementwise
+            work of its own accord, and a barrier costs a pass, as it ends a fusion.
         error_bounds: the absolute error of an approximate slope, by dtype.
     """
 
@@ -95,7 +95,7 @@ class Op:
     math: Math = field(kw_only=True)
 
     def __post_init__(self) -> None:
-        self.function._op = self  # type: ignore[attr-defined]
+        carry(self.function, self)
 
     @property
     def name(self) -> str:
@@ -116,10 +116,17 @@ class Op:
             check_choice(self.name, "implementation", implementation, (*self.implementations, None))
 
 
+def carry(function: Any, op: Op) -> None:
+    """Mark ``function`` as computing just what ``op`` computes."""
+    function._jaxops_op = function, op
+
+
 def op_of(function: Any) -> Op | None:
     """The op that ``function`` carries. A wrapper that copied its attributes carries none."""
-    op = getattr(function, "_op", None)
-    return op if isinstance(op, Op) and op.function is function else None
+    match getattr(function, "_jaxops_op", None):
+        case (carrier, Op() as op) if carrier is function:
+            return op
+    return None
 
 
 OPS: dict[str, Op] = {}
