@@ -1,4 +1,4 @@
-"""Fit the polynomial in ``jaxops/vjp/normal.py``: ``python -m scripts.fit_normal_tail``."""
+"""Fit ``TAIL`` in ``jaxops/_formula/stable_math.py``: ``python -m scripts.fit_normal_tail``."""
 
 import math
 

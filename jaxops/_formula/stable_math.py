@@ -121,6 +121,25 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return _horner(coefficients, x)
 
 
+# 2**r for |r| <= 1/2, to a relative 1e-7: the minimax polynomial that is exact at 0.
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
+
+
+@jax.custom_jvp
+def cpu_exp2(x: Array) -> Array:
+    """``2**x`` for float32 ``x <= 0``, in about half the instructions of XLA's CPU ``exp``."""
+    x = select(x < -127, -127, x)  # This exponent has the bits of 0.
+    whole = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    rest = x - whole
+    even, odd = (_horner(_EXP2[first::2], rest * rest) for first in (0, 1))
+    # The sum has the biased exponent in its lowest bits, from where it is shifted into place.
+    bits = lax.bitcast_convert_type(whole + (2.0**23 + 127), jnp.int32) << 23
+    return (even + rest * odd) * lax.bitcast_convert_type(bits, jnp.float32)
+
+
+cpu_exp2.defjvps(lambda tangent, out, x: tangent * (out * math.log(2)))
+
+
 def _horner(coefficients: Sequence[float], x: Array) -> Array:
     result = coefficients[-1] * x + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):

@@ -10,9 +10,11 @@ from jax.typing import ArrayLike
 from jaxops._base.checks import (
     reject,
 )
+from jaxops._dispatch.devices import target_device
 from jaxops._formula.stable_math import (
     SATURATION,
     clamp,
+    cpu_exp2,
     logistic_pair,
     normal_tail_and_density,
     select,
@@ -52,11 +54,14 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 def _gap_to_relu(x: Array, approximate: bool) -> tuple[Array, Array]:
     """How far GELU lies below ReLU, and that gap's slope in ``|x|``."""
-    distance = select(x >= 0, x, -x)
+    distance = jnp.abs(x)
     distance = select(distance > SATURATION, SATURATION, distance)
     if approximate:
         square = distance * distance
-        decay = jnp.exp(distance * (-_GELU_LINEAR - _GELU_CUBIC * square))
+        is_float32 = x.dtype == jnp.float32 and not jax.typeof(x).weak_type
+        is_fast = is_float32 and not target_device([x]).is_gpu
+        power, unit = (cpu_exp2, math.log2(math.e)) if is_fast else (jnp.exp, 1.0)
+        decay = power(distance * (-_GELU_LINEAR * unit - _GELU_CUBIC * unit * square))
         rest = 1 / (1 + decay)
         tail = decay * rest
         density = (_GELU_LINEAR + 3 * _GELU_CUBIC * square) * (tail * rest)
