@@ -117,7 +117,7 @@ class Formulas:
                 functools.partial(self._backward, rule),
                 recomputes=name == "input",
                 output_barrier=name == "output" and is_smooth,
-                barriers_on_gpu=not is_smooth or bool(rule.bits),
+                barriers_on_gpu=bool(rule.bits),
                 error_bounds=rule.error_bounds,
             )
             for name, rule in self.rules.items()
