@@ -1,5 +1,6 @@
 """Check the generated tables, and try the GPU timing path: ``python -m benchmarks.check``."""
 
+import importlib.util
 import json
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,10 @@ from tests.support.gpu_cases import Case
 def _stale_tables() -> Iterator[str]:
     run = json.loads((DOCS / "performance.json").read_text("utf-8"))
     tables = [("performance.md", name, table) for name, table in present.tables(run).items()]
+    if importlib.util.find_spec("flax"):
+        from benchmarks import memory
+
+        tables += memory.tables(memory.stored())
     for page, name, table in [*tables, ("ops.md", "ops", reference.table())]:
         if filled(page, name, table) != (DOCS / page).read_text("utf-8"):
             yield f"The table {name!r} in docs/{page} is out of date."

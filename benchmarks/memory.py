@@ -1,99 +1,185 @@
-"""Compiled peak memory beside stock JAX and checkpointing: ``python -m benchmarks.memory``."""
+"""Whole models: stock, the changed import and checkpointing. ``python -m benchmarks.memory``
+
+Each is compiled at full size for an H100 and an A100, and timed at a small size on the CPU. Where
+there is a GPU, it is timed at full size on that too.
+"""
 
 import argparse
 import dataclasses
 import functools
+import json
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jaxops
+from benchmarks.speed.timing import in_turns, keep_memory, quartiles
 from benchmarks.tables import markdown, publish
-from jaxops._report.compiler import lower_for, peak_bytes
-from tests.support import blocks, workloads
-from tests.support.workloads import Style, Workload
+from jaxops._report.compiler import peak_bytes
+from tests.support.models import FULL, SMALL
+from tests.support.models.costs import cost
+from tests.support.models.style import Model, Style
 
-TARGETS = {"cpu": jnp.float32, "h100": jnp.bfloat16}
-POLICIES = {
-    "nothing": jax.checkpoint_policies.nothing_saveable,
-    "dots": jax.checkpoint_policies.dots_saveable,
-    "no-batch dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-}
-WORKLOADS = {
-    "VGG-16": workloads.vgg16(),
-    "ResNet stem": workloads.resnet_stem(),
-    "LSQ": blocks.lsq(),
-    "MLP": blocks.mlp(),
-    "LM head": blocks.lm_head(),
-    "GPT": blocks.gpt(),
-    "Llama": blocks.llama(),
-    "ResNet": blocks.resnet(),
-}
+RESULTS = Path(__file__).parent / "results" / "models.json"
+Results = dict[str, Any]  # This is keyed by "place: model".
+
+_POLICIES = jax.checkpoint_policies
 CONTENDERS = {
-    "stock": Style(blocks.FLAX),
-    "jaxops": Style(blocks.LEAN),
-    **{name: Style(blocks.FLAX, policy) for name, policy in POLICIES.items()},
-    "combined": Style(blocks.LEAN, POLICIES["no-batch dots"]),
+    "stock": Style(),
+    "import": Style(jaxops.linen),
+    "saving nothing": Style(policy=_POLICIES.nothing_saveable),
+    "saving dots": Style(policy=_POLICIES.dots_saveable),
 }
+_STOCK_AND_OURS = {name: CONTENDERS[name] for name in ("stock", "import")}
 
 
-def compile_step(workload: Workload, style: Style, target: str) -> Any:
-    return lower_for(
-        target, workload.step(style), *workload.arguments(style, TARGETS[target])
-    ).compile()
+def _compiled(model: Model, target: str) -> dict[str, Any]:
+    contenders = CONTENDERS if target == "h100" else _STOCK_AND_OURS
+    return {name: cost(model, style, target)._asdict() for name, style in contenders.items()}
 
 
-def flops(workload: Workload, style: Style) -> float:
-    loss, arguments = (
-        functools.partial(workload.loss, style),
-        workload.arguments(style, jnp.float32),
+def _timed(model: Model, device: Any, budget: float) -> dict[str, Any]:
+    """A CPU computes in float32, and a GPU in bfloat16 with cuDNN's attention."""
+    cudnn = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    changes: Any = (
+        {"dtype": jnp.float32} if device.platform == "cpu" else {"fused_attention": cudnn}
     )
-    count = jaxops.report(loss, *arguments, target="cpu").flops
-    assert count is not None
-    return count
+    styles = {name: dataclasses.replace(s, **changes) for name, s in _STOCK_AND_OURS.items()}
+    with jax.default_device(device):
+        key = jax.random.PRNGKey(0)
+        batch = [
+            (8 * jax.random.uniform(key, like.shape)).astype(like.dtype) for like in model.batch()
+        ]
+        arguments = (
+            *jax.jit(model.init, static_argnums=0)(styles["stock"], key, *batch),
+            key,
+            *batch,
+        )
+        steps = {n: jax.jit(model.step(s)).lower(*arguments).compile() for n, s in styles.items()}
+
+    def run(name: str) -> float:
+        return float(jax.block_until_ready(steps[name](*arguments))[0][0])
+
+    if abs(run("import") / run("stock") - 1) > (1e-3 if device.platform == "cpu" else 2e-2):
+        raise AssertionError(f"the losses differ: {run('import')} and {run('stock')}")
+    seconds = in_turns({name: functools.partial(run, name) for name in steps}, budget)
+    return {
+        name: {"peak_bytes": peak_bytes(step), "seconds": [round(s, 5) for s in seconds[name]]}
+        for name, step in steps.items()
+    }
 
 
-def _memory_rows(name: str, workload: Workload) -> Iterator[list[str]]:
-    for target in TARGETS:
-        for scan in (False, True)[: 1 + workload.repeats]:
-            styles = (dataclasses.replace(style, scan=scan) for style in CONTENDERS.values())
-            stock, ours, *others = (
-                peak_bytes(compile_step(workload, s, target)) / 2**20 for s in styles
-            )
-            cells = [
-                f"{stock:.0f}",
-                f"{ours:.0f}",
-                f"{stock / ours:.1f}×",
-                *(f"{o:.0f}" for o in others),
-            ]
-            row = [name + ", scan" * scan, {"cpu": "CPU", "h100": "H100"}[target], *cells]
-            print(*row, file=sys.stderr)
-            yield row
+def _jobs(budget: float) -> Iterator[tuple[str, Any]]:
+    for target in ("h100", "a100"):
+        for name, model in FULL.items():
+            yield f"{target}: {name}", functools.partial(_compiled, model, target)
+    for name, model in SMALL.items():
+        yield f"cpu: {name}", functools.partial(_timed, model, jax.devices("cpu")[0], budget)
+    if jax.default_backend() == "gpu":
+        device = jax.devices()[0]
+        for name, model in FULL.items():
+            yield f"{device.device_kind}: {name}", functools.partial(_timed, model, device, budget)
 
 
-def _flops_row(name: str, workload: Workload) -> list[str]:
-    stock, *others = (flops(workload, style) for style in CONTENDERS.values())
-    return [name, f"{stock / 1e9:.0f}", *(f"{other / stock:.3f}×" for other in others)]
+def _mib(found: Mapping[str, Any]) -> str:
+    return f"{found['peak_bytes'] / 2**20:,.0f}"
+
+
+def _share(found: Results, contender: str, figure: str) -> str:
+    return f"{found[contender][figure] / found['stock'][figure]:.2f}×"
+
+
+def _compiled_row(found: Results) -> list[str]:
+    stock = found["stock"]
+    cells = [
+        _mib(stock),
+        f"{stock['moved_bytes'] / 1e9:.1f}",
+        f"{stock['product_flops'] / 1e12:.1f}",
+    ]
+    for name in list(found)[1:]:
+        shares = (_share(found, name, figure) for figure in ("moved_bytes", "product_flops"))
+        cells.append(f"{_mib(found[name])} ({', '.join(shares)})")
+    return cells
+
+
+def _timed_row(found: Results) -> list[str]:
+    stock, ours = (found[name]["seconds"] for name in _STOCK_AND_OURS)
+    low, middle, high = quartiles(stock, ours)
+    times = (f"{1e3 * median(seconds):.0f}" for seconds in (stock, ours))
+    return [*map(_mib, found.values()), *times, f"{middle:.2f}× ({low:.2f}–{high:.2f})"]
+
+
+def _headline_row(found: Results) -> list[str]:
+    ours, checkpointed = found["import"], found["saving nothing"]
+    extra_flops = checkpointed["product_flops"] / found["stock"]["product_flops"] - 1
+    return [
+        _mib(found["stock"]),
+        f"{_mib(ours)} ({_share(found, 'import', 'peak_bytes')})",
+        _share(found, "import", "moved_bytes"),
+        f"{_mib(checkpointed)} ({extra_flops:+.0%})",
+    ]
+
+
+def tables(results: Results) -> Iterator[tuple[str, str, str]]:
+    """The page, the place in it and the text of each table."""
+    places: dict[str, Results] = {}
+    for key, found in results.items():
+        place, _, model = key.partition(": ")
+        places.setdefault(place, {})[model] = found
+
+    def table(place: str, header: list[str], row: Any) -> str:
+        rows = ([name, *row(places[place][name])] for name in FULL if name in places[place])
+        return markdown(["Model", *header], rows)
+
+    for place, models in places.items():
+        if place in ("h100", "a100"):
+            others = [name.capitalize() for name in list(next(iter(models.values())))[1:]]
+            header = ["Stock: MiB", "GB moved", "TFLOP", *others]
+            yield "memory.md", place, table(place, header, _compiled_row)
+        else:
+            header = ["Peak, MiB: stock", "import", "Step, ms: stock", "import", "Speed"]
+            yield "memory.md", place, table(place, header, _timed_row)
+    if "h100" in places:
+        header = ["Stock", "Import changed", "Bytes moved", "Checkpointed (FLOPs)"]
+        yield "../README.md", "models", table("h100", header, _headline_row)
+
+
+def stored() -> Results:
+    return json.loads(RESULTS.read_text("utf-8")) if RESULTS.exists() else {}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", default="", help='a pattern for "place: model", such as "h100: V"'
+    )
+    parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
+    parser.add_argument("--write", action="store_true", help="update these rows in the docs")
+    options = parser.parse_args()
+    jobs = {key: job for key, job in _jobs(options.seconds) if re.search(options.only, key, re.I)}
+    if not jobs:
+        parser.error(
+            f"no place (h100, a100, cpu) and model ({', '.join(FULL)}) matches {options.only!r}"
+        )
+    keep_memory()
+    results = {}
+    for number, (key, job) in enumerate(jobs.items(), 1):
+        print(f"{number} of {len(jobs)}: {key}", file=sys.stderr)
+        results[key] = job()
+        jax.clear_caches()
+        if options.write:
+            RESULTS.parent.mkdir(exist_ok=True)
+            RESULTS.write_text(json.dumps(stored() | {key: results[key]}) + "\n", "utf-8")
+    for page, place, table in tables(stored() if options.write else results):
+        print(place)
+        publish(page, place, table, options.write)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    group = parser.add_mutually_exclusive_group()
-    group.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    group.add_argument("--write", action="store_true", help="update docs/memory.md")
-    arguments = parser.parse_args()
-    chosen = [(name, WORKLOADS[name]) for name in arguments.only]
-    policies = [f"Saving {name}" for name in POLICIES] + ["jaxops, saving no-batch dots"]
-    header = ["Workload", "For", "Stock", "jaxops", "Gain", *policies]
-    rows = [row for pair in chosen for row in _memory_rows(*pair)]
-    publish("memory.md", "peaks", markdown(header, rows), arguments.write)
-    header = ["Workload", "Stock, GFLOP", "jaxops", *policies]
-    publish(
-        "memory.md",
-        "flops",
-        markdown(header, [_flops_row(*pair) for pair in chosen]),
-        arguments.write,
-    )
+    main()

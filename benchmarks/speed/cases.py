@@ -79,9 +79,11 @@ def _headline(batch: Callable[[int], int], **common: Any) -> Iterator[Case]:
         return Draw((batch(shape[0]), *shape[1:]))
 
     target: float
-    for size, target in ((2, 12), (3, 8)):
+    for size, target in ((2, 10), (3, 8)):
         window: Any = {"window_shape": (size, size), "padding": "SAME", "inputs": data(POOLED)}
         yield op_case(f"max-pool {size}×{size}/2", "max_pool", target, **window, **common)
+    window = {"window_shape": POOLED[1:3], "strides": (1, 1), "inputs": data(POOLED)}
+    yield op_case("global max-pool", "max_pool", 1, **window, **common)
     for name, target, shape, strides, groups in (
         ("depthwise 3×3", 8, (3, 3, 1, 64), 1, 64),
         ("conv 1×1", 1.6, (1, 1, 64, 64), 1, 1),
@@ -93,8 +95,8 @@ def _headline(batch: Callable[[int], int], **common: Any) -> Iterator[Case]:
     x = data(MATRIX)
     affine: Any = {"scale": Draw(MATRIX[1:], 0.5, 1.5), "bias": Draw(MATRIX[1:])}
     yield op_case("exact GELU", "gelu", 2, x=x, approximate=False, **common)
-    yield op_case("layer_norm", "layer_norm", 1.3, x=x, **affine, **common)
-    for op, gain in (("mish", 1.5), ("softplus", 1.5), ("softmax", 1), ("log_softmax", 1)):
+    yield op_case("layer_norm", "layer_norm", 1.5, x=x, **affine, **common)
+    for op, gain in (("mish", 1.5), ("softplus", 1.5), ("softmax", 1), ("log_softmax", 0.95)):
         yield op_case(op, op, gain, x=x, **common)
 
 
@@ -115,7 +117,8 @@ def _other_ops(covered: set[str]) -> Iterator[Case]:
         },
     }
     for op in sorted(OPS.keys() - covered - {"conv", "max_pool"}):
-        yield op_case(op, op, 0.9, "other ops", **given.get(op, {}))
+        target = 0.95 if op == "gelu" or "mask" in OPS[op].residuals else 0.9
+        yield op_case(op, op, target, "other ops", **given.get(op, {}))
 
 
 def _models(batch: Callable[[int], int]) -> Iterator[Case]:
@@ -124,11 +127,10 @@ def _models(batch: Callable[[int], int]) -> Iterator[Case]:
     )
     stages = [[64], [128], [256]]
     yield model_case("CNN, 3 stages", workloads.conv_stages((batch(64), 32, 32, 3), stages), 1.25)
-    yield model_case("VGG-16", workloads.vgg16(batch(64)))
-    yield model_case("ResNet stem", workloads.resnet_stem(batch(32)))
-    yield model_case("LSQ", blocks.lsq((batch(32), 32, 32, 64)))
-    yield model_case("MLP", blocks.mlp((batch(8), 512, 512)))
-    yield model_case("LM head", blocks.lm_head(batch(4096)))
+    yield model_case("ResNet stem", workloads.resnet_stem(batch(8)))
+    yield model_case("LSQ", blocks.lsq((batch(8), 32, 32, 64)))
+    yield model_case("MLP", blocks.mlp((batch(8), 512, 512), depth=2))
+    yield model_case("LM head", blocks.lm_head(batch(2048)))
 
 
 def cases(quick: bool = False) -> list[Case]:

@@ -1,4 +1,4 @@
-"""Transformer and ResNet blocks. The stock side uses Flax's own layers."""
+"""Blocks with ops placed by hand. The stock side uses Flax's own layers."""
 
 import dataclasses
 import functools
@@ -98,15 +98,6 @@ def _mlp_shapes(width: int) -> dict[str, Any]:
     }
 
 
-def _attention(ops: Any, qkv: Array, head_size: int = 64) -> Array:
-    batch, length, _ = qkv.shape
-    heads = qkv.reshape(batch, length, 3, -1, head_size)
-    query, key, value = heads.transpose(2, 0, 3, 1, 4)
-    scores = jnp.einsum("bhqd,bhkd->bhqk", query * head_size**-0.5, key)
-    weights = ops.softmax(scores, where=jnp.tri(length, dtype=bool))
-    return jnp.einsum("bhqk,bhkd->bqhd", weights, value).reshape(batch, length, -1)
-
-
 def _stacked(block: Any, shapes: Any, inputs: tuple[int, ...], depth: int) -> Workload:
     def loss(style: Style, layers: Any, x: Array) -> Array:
         return style.energy(style.stack(functools.partial(block, style.ops), x, layers))
@@ -116,49 +107,6 @@ def _stacked(block: Any, shapes: Any, inputs: tuple[int, ...], depth: int) -> Wo
 
 def mlp(inputs: tuple[int, ...] = (8, 512, 512), depth: int = 12) -> Workload:
     return _stacked(_mlp, _mlp_shapes(inputs[-1]), inputs, depth)
-
-
-def gpt(inputs: tuple[int, ...] = (8, 512, 512), depth: int = 6) -> Workload:
-    def block(ops: Any, x: Array, layer: Any) -> Array:
-        qkv = _linear(ops.layer_norm(x, **layer["norm"]), layer["qkv"])
-        return _mlp(ops, x + _linear(_attention(ops, qkv), layer["out"]), layer["mlp"])
-
-    width = inputs[-1]
-    shapes = {"norm": _norm(width), "qkv": _dense(width, 3 * width), "out": _dense(width, width)}
-    return _stacked(block, shapes | {"mlp": _mlp_shapes(width)}, inputs, depth)
-
-
-def llama(inputs: tuple[int, ...] = (8, 512, 512), depth: int = 6) -> Workload:
-    def rotated(qkv: Array) -> Array:
-        """Rotary position embedding of the queries and keys, in heads of 64."""
-        batch, length, _ = qkv.shape
-        parts = qkv.reshape(batch, length, 3, -1, 2, 32)
-        rates = jnp.array([1, 1, 0])[:, None, None] * 1e4 ** -(jnp.arange(32) / 32)
-        angles = jnp.arange(length)[:, None, None, None] * rates
-        cos, sin = jnp.cos(angles).astype(qkv.dtype), jnp.sin(angles).astype(qkv.dtype)
-        first, second = parts[..., 0, :], parts[..., 1, :]
-        return jnp.stack([first * cos - second * sin, first * sin + second * cos], -2).reshape(
-            qkv.shape
-        )
-
-    def block(ops: Any, x: Array, layer: Any) -> Array:
-        qkv = rotated(ops.rms_norm(x, scale=layer["norm1"]) @ layer["qkv"])
-        x = x + _attention(ops, qkv) @ layer["out"]
-        normed = ops.rms_norm(x, scale=layer["norm2"])
-        return x + ops.gated_linear(
-            gate=normed @ layer["gate"], up=normed @ layer["up"], kernel=layer["down"]
-        )
-
-    width = inputs[-1]
-    wide = width * 11 // 4
-    shapes = {
-        "norm1": (width,),
-        "qkv": (width, 3 * width),
-        "out": (width, width),
-        "norm2": (width,),
-    }
-    shapes |= {"gate": (width, wide), "up": (width, wide), "down": (wide, width)}
-    return _stacked(block, shapes, inputs, depth)
 
 
 def resnet(inputs: tuple[int, ...] = (32, 56, 56, 64), depth: int = 6) -> Workload:

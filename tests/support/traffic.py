@@ -7,6 +7,7 @@ from pathlib import Path
 
 _INSTRUCTION = re.compile(r"\s*(ROOT )?(%\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+))\[([\d,]*)\]")
+_PRODUCT = re.compile(r'custom_call_target="__cu(blas|dnn)|"kind":"__cudnn')
 _FREE = {
     "parameter",
     "constant",
@@ -35,21 +36,37 @@ class Traffic:
     bytes: int
 
 
-def traffic(hlo: str) -> Traffic:
-    """Count the operands and results of each launch in optimised HLO, and our kernels' re-reads."""
+def traffic(hlo: str, with_products: bool = True) -> Traffic:
+    """Count the operands and results of each launch in optimised HLO, and our kernels' re-reads.
+
+    A loop's body counts once per iteration. The products are the calls to cuBLAS and cuDNN.
+    """
     computations = _parse(hlo)
-    entry = computations["ENTRY"]
-    launches = [instruction for instruction in entry.values() if instruction.opcode not in _FREE]
-    total = 0
-    for launch in launches:
-        if launch.opcode in ("while", "conditional", "call"):
+
+    def of_computation(computation: Computation) -> Traffic:
+        parts = [of_launch(i, computation) for i in computation.values() if i.opcode not in _FREE]
+        return Traffic(sum(part.launches for part in parts), sum(part.bytes for part in parts))
+
+    def of_launch(launch: _Instruction, computation: Computation) -> Traffic:
+        if not with_products and _PRODUCT.search(launch.attributes):
+            return Traffic(0, 0)
+        if launch.opcode == "while":
+            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', launch.attributes)
+            if trips is None:
+                raise NotImplementedError("cannot count a loop of unknown length")
+            body = of_computation(
+                computations[re.findall(r"body=(%[\w.-]+)", launch.attributes)[0]]
+            )
+            return Traffic(body.launches * int(trips[1]), body.bytes * int(trips[1]))
+        if launch.opcode in ("conditional", "call"):
             raise NotImplementedError(f"cannot count the traffic of a {launch.opcode}")
         if called := re.search(r"calls=(%[\w.-]+)", launch.attributes):
-            total += _fusion_bytes(computations[called[1]])
-        else:
-            total += launch.size + sum(entry[name].size for name in set(launch.operands))
-            total += sum(map(int, re.findall(r"rereads_(\d+)", launch.attributes)[:1]))
-    return Traffic(len(launches), total)
+            return Traffic(1, _fusion_bytes(computations[called[1]]))
+        operands = sum(computation[name].size for name in set(launch.operands))
+        rereads = sum(map(int, re.findall(r"rereads_(\d+)", launch.attributes)[:1]))
+        return Traffic(1, launch.size + operands + rereads)
+
+    return of_computation(computations["ENTRY"])
 
 
 def _fusion_bytes(fusion: Computation) -> int:

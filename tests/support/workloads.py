@@ -87,10 +87,6 @@ def conv_stages(inputs: tuple[int, ...], stages: list[list[int]]) -> Workload:
     return Workload(loss, [[conv_shapes(3, *next(widths)) for _ in s] for s in stages], inputs)
 
 
-def vgg16(batch: int = 64) -> Workload:
-    return conv_stages((batch, 64, 64, 3), [[64] * 2, [128] * 2, [256] * 3, [512] * 3, [512] * 3])
-
-
 def resnet_stem(batch: int = 32) -> Workload:
     def loss(style: Style, layers: Any, x: Array) -> Array:
         ops = style.ops

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._dispatch.devices import Device
 from jaxops.testing._subject import assert_close, score
 from jaxops.vjp.core.record import OPS
+from jaxops.vjp.norm import rules
 from tests.helpers import assert_near, every_way, pull_back
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -188,3 +190,23 @@ def test_statistics_across_devices_equal_those_of_the_whole_batch(mapping, way):
 
     expected = jax.jit(jax.grad(whole, (0, 1, 2)))(x, scale, bias)
     assert_close(jax.jit(gradients)(x, scale, bias), expected, mapping)
+
+
+@pytest.mark.parametrize("outliers", [0, 1, 64], ids="{} outliers".format)
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm", "batch_norm"])
+def test_the_one_pass_statistics_of_a_gpu_do_not_cancel(name, outliers, monkeypatch):
+    """The outliers lie where the sample is taken, and the mean is 10,000 deviations from 0."""
+    monkeypatch.setattr(rules, "target_device", lambda _: Device("H100", is_gpu=True))
+    row = 1e4 + np.random.default_rng(0).normal(size=4096)
+    row[:outliers] += 300
+    shape, options = {
+        "layer_norm": ((1, 4096), {}),
+        "group_norm": ((1, 64, 64, 1), {"num_groups": 1}),
+        "batch_norm": ((1, 64, 64, 1), {}),
+    }[name]
+    x = np.float32(row).reshape(shape)
+    function = functools.partial(getattr(jaxops, name), epsilon=1e-9 * (1 + outliers), **options)
+    assert "slice" in str(jax.make_jaxpr(function)(x))
+    exact = np.float64(x)
+    # The mean itself is rounded to a thousandth of a deviation.
+    assert_near(jax.tree.leaves(function(x))[0], (exact - exact.mean()) / exact.std(), 1e-4, 1e-3)

@@ -1,0 +1,44 @@
+"""Changing the import makes no model worse on a GPU. These are the benchmark's, cut short."""
+
+import pytest
+
+import jaxops
+from jaxops._base.compat import JAX_VERSION
+
+pytest.importorskip("flax.linen", reason="needs the extra flax")
+
+from tests.helpers import matrix_cell
+from tests.support.models import convnets, transformers, unet
+from tests.support.models.costs import cost
+from tests.support.models.style import Style
+
+# Each has the most that it may need of stock's peak, and the card that the short suite takes.
+MODELS = {
+    "GPT-2": (transformers.gpt2(depth=2), 1.02, None),
+    "Llama": (transformers.llama(depth=2), 1.02, "a100"),
+    "Llama, scanned": (transformers.llama(classes=4096, scan=True), 1 / 1.8, None),
+    "ViT-B": (transformers.vit(depth=2), 1 / 1.15, "h100"),
+    "ResNet-50": (convnets.resnet50(stages=[(64, 2, 1)]), 1.02, "h100"),
+    "MobileNet V2": (convnets.mobilenet_v2(stages=[(24, 2, 2)]), 1.02, None),
+    "VGG-16": (convnets.vgg16(stages=[(64, 2), (128, 2)]), 1 / 2.5, None),
+    "U-Net": (unet.unet(widths=(128, 256), blocks=1), 1.02, None),
+    "GroupNorm stack": (unet.group_norm_stack(depth=3), 1.02, "a100"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        matrix_cell(name, target, id=f"{name}-{target}", quick=target == MODELS[name][2])
+        for name in MODELS
+        for target in ("h100", "a100")
+    ],
+)
+def test_the_import_is_no_worse_than_stock(name, target, gpu_compiler):
+    if JAX_VERSION < (0, 12):
+        pytest.skip("the figures depend on XLA's version")
+    model, share, _ = MODELS[name]
+    stock, ours = (cost(model, style, target) for style in (Style(), Style(jaxops.linen)))
+    assert ours.peak_bytes <= share * stock.peak_bytes
+    assert ours.moved_bytes <= 1.05 * stock.moved_bytes
+    assert ours.product_flops <= stock.product_flops
