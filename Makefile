@@ -17,7 +17,7 @@ PINS := $(if $(JAX),jax==$(JAX))
 # Without bytecode, every process would compile JAX from source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-triton lint check-benchmarks bench notebooks examples figures env clean
+.PHONY: demo test test-full test-triton lint check-benchmarks bench notebooks examples figures gpu env clean
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python examples/mnist.py
@@ -60,6 +60,16 @@ figures: $(DEV)/.ready
 	for name in reference accuracy quantization memory placed_ops gpu speed; do \
 		$(DEV)/bin/python -m benchmarks.$$name --write || exit 1; \
 	done
+
+# With PYTHON's own packages, so it needs no network. Each part has a time limit, and all three run.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu:
+	status=0; \
+	$(PYTHON) -m jaxops tune --seconds 190 || status=1; \
+	timeout 130 $(PYTHON) -m pytest -q -m gpu -n auto --maxprocesses 12 || status=1; \
+	JAXOPS_TUNING=jaxops-tuning.json XLA_PYTHON_CLIENT_MEM_FRACTION=0.45 timeout 190 \
+		$(PYTHON) -m benchmarks.memory --seconds 4 --only 'gpu: (GPT-2|Llama$$|ResNet)' || status=1; \
+	exit $$status
 
 env: $(DEV)/.ready
 

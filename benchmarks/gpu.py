@@ -21,15 +21,16 @@ from jaxops import _triton as triton
 from jaxops._dispatch.devices import available_kernel
 from jaxops._report.compiler import has_gpu_compiler
 from jaxops.vjp.core.record import OPS
-from tests.support.gpu_cases import Case, backward_alone, both_passes
+from tests.support.gpu_cases import Case, backward_alone, both_passes, kernel_profile
 
 CONTENDERS = ("stock", "xla", "pallas", "default")
-WIDTHS = (128, 777, 1000, 4096, 8192, 32768, 50257, 131072)
+WIDTHS = (128, 777, 4096, 50257, 131072)
+NORM_WIDTHS = (128, 768, 777, 2048, 4096, 8192, 32768)
 
 
 def cases() -> Iterator[Case]:
     for op in ("softmax", "log_softmax", "cross_entropy", "layer_norm", "rms_norm"):
-        for width in WIDTHS:
+        for width in NORM_WIDTHS if op.endswith("norm") else WIDTHS:
             yield Case(op, (max(4096, 2 ** (25 - width.bit_length())), width))
     for op in ("relu", "gelu", "tanh", "gated"):
         yield Case(op, (4096, 4096))
@@ -46,18 +47,29 @@ def cases() -> Iterator[Case]:
 def counted_row(case: Case) -> list[str]:
     backward = [backward_alone(case, contender) for contender in CONTENDERS[:3]]
     both = [both_passes(case, contender) for contender in CONTENDERS]
-    codes = [code for _, code in backward + both if code]
     return [
         str(case),
         *(
             f"{moved.bytes / floor:.2f} ({moved.launches})"
             for results, floor in zip((backward, both), case.floors(), strict=True)
-            for moved, _ in results
+            for moved in results
         ),
-        str(max(code.registers for code in codes)),
-        str(max(code.spilled_bytes for code in codes)),
-        str(min(code.widest_load for code in codes) or "?"),
     ]
+
+
+def kernel_rows(case: Case) -> Iterator[list[str]]:
+    for stage in ("forward", "backward"):
+        if found := kernel_profile(case, "default", stage):
+            yield [
+                str(case),
+                stage,
+                str(found.warps),
+                f"{found.bytes_in_flight / 2**10:.0f}" + ", prefetched" * found.prefetches,
+                f"{found.instructions:.1f} of {found.instruction_budget:.0f}",
+                f"{found.special_functions:.2f} of {found.special_budget:.0f}",
+                str(found.registers),
+                str(found.spilled_bytes),
+            ]
 
 
 def seconds(run: Callable[[], Any], wait: Callable[[Any], Any], calls: int) -> float:
@@ -133,9 +145,13 @@ def main() -> None:
     arguments = parser.parse_args()
     chosen = [case for case in cases() if arguments.only in str(case)]
     header = ["Case", "Backward: stock", "XLA", "kernel", "Both: stock", "XLA", "kernel", "default"]
-    header += ["Registers", "Spilled bytes", "Widest load"]
-    if has_gpu_compiler():  # an AMD machine has only the times
-        rows = map(counted_row, track(chosen, "Compiling", console=Console(stderr=True)))
+    of_kernels = ["Case", "Pass", "Warps", "KiB in flight", "Instructions", "Special functions"]
+    of_kernels += ["Registers", "Spilled bytes"]
+    if has_gpu_compiler():  # An AMD machine has only the times.
+        progress = functools.partial(track, chosen, console=Console(stderr=True))
+        kernels = [row for case in progress("Reading machine code") for row in kernel_rows(case)]
+        publish("gpu.md", "kernels", markdown(of_kernels, kernels), arguments.write)
+        rows = map(counted_row, progress("Counting bytes"))
         publish("gpu.md", "traffic", markdown(header, rows), arguments.write)
     elif jax.default_backend() != "gpu":
         parser.error("without a GPU, this needs the extra jaxops[gpu-compiler]")

@@ -1,7 +1,7 @@
 """Whole models: stock, the changed import and checkpointing. ``python -m benchmarks.memory``
 
 Each is compiled at full size for an H100 and an A100, and timed at a small size on the CPU. Where
-there is a GPU, it is timed at full size on that too.
+there is a GPU, it is timed at full size on that too. PyTorch and Liger are timed if installed.
 """
 
 import argparse
@@ -10,7 +10,8 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,6 +22,7 @@ import jax.numpy as jnp
 import jaxops
 from benchmarks.speed.timing import in_turns, keep_memory, quartiles
 from benchmarks.tables import markdown, publish
+from benchmarks.twins import twin_steps
 from jaxops._report.compiler import peak_bytes
 from tests.support.models import FULL, SMALL
 from tests.support.models.costs import cost
@@ -37,6 +39,7 @@ CONTENDERS = {
     "saving dots": Style(policy=_POLICIES.dots_saveable),
 }
 _STOCK_AND_OURS = {name: CONTENDERS[name] for name in ("stock", "import")}
+_TIMED = (*_STOCK_AND_OURS, "PyTorch", "Liger")
 
 
 def _compiled(model: Model, target: str) -> dict[str, Any]:
@@ -61,18 +64,23 @@ def _timed(model: Model, device: Any, budget: float) -> dict[str, Any]:
             key,
             *batch,
         )
-        steps = {n: jax.jit(model.step(s)).lower(*arguments).compile() for n, s in styles.items()}
+        lowered = [jax.jit(model.step(style)).lower(*arguments) for style in styles.values()]
+    with ThreadPoolExecutor() as pool:
+        steps = dict(zip(styles, pool.map(lambda step: step.compile(), lowered), strict=True))
 
     def run(name: str) -> float:
         return float(jax.block_until_ready(steps[name](*arguments))[0][0])
 
     if abs(run("import") / run("stock") - 1) > (1e-3 if device.platform == "cpu" else 2e-2):
         raise AssertionError(f"the losses differ: {run('import')} and {run('stock')}")
-    seconds = in_turns({name: functools.partial(run, name) for name in steps}, budget)
-    return {
-        name: {"peak_bytes": peak_bytes(step), "seconds": [round(s, 5) for s in seconds[name]]}
-        for name, step in steps.items()
-    }
+    twins = twin_steps(model, on_gpu=device.platform == "gpu")
+    for twin in twins.values():
+        twin()  # The first call creates the weights and compiles Liger's kernels.
+    seconds = in_turns({name: functools.partial(run, name) for name in steps} | twins, budget)
+    found: Results = {n: {"seconds": [round(s, 5) for s in times]} for n, times in seconds.items()}
+    for name, step in steps.items():
+        found[name]["peak_bytes"] = peak_bytes(step)
+    return found | {"device": device.device_kind}
 
 
 def _jobs(budget: float) -> Iterator[tuple[str, Any]]:
@@ -82,9 +90,8 @@ def _jobs(budget: float) -> Iterator[tuple[str, Any]]:
     for name, model in SMALL.items():
         yield f"cpu: {name}", functools.partial(_timed, model, jax.devices("cpu")[0], budget)
     if jax.default_backend() == "gpu":
-        device = jax.devices()[0]
         for name, model in FULL.items():
-            yield f"{device.device_kind}: {name}", functools.partial(_timed, model, device, budget)
+            yield f"gpu: {name}", functools.partial(_timed, model, jax.devices()[0], budget)
 
 
 def _mib(found: Mapping[str, Any]) -> str:
@@ -108,11 +115,16 @@ def _compiled_row(found: Results) -> list[str]:
     return cells
 
 
-def _timed_row(found: Results) -> list[str]:
+def _timed_row(found: Results, timed: Sequence[str] = _TIMED[:3]) -> list[str]:
     stock, ours = (found[name]["seconds"] for name in _STOCK_AND_OURS)
     low, middle, high = quartiles(stock, ours)
-    times = (f"{1e3 * median(seconds):.0f}" for seconds in (stock, ours))
-    return [*map(_mib, found.values()), *times, f"{middle:.2f}× ({low:.2f}–{high:.2f})"]
+    peaks = (_mib(found[name]) for name in _STOCK_AND_OURS)
+    times = (f"{1e3 * median(found[n]['seconds']):.0f}" if n in found else "" for n in timed)
+    return [*peaks, *times, f"{middle:.2f}× ({low:.2f}–{high:.2f})"]
+
+
+def _card_row(found: Results) -> list[str]:
+    return [*_timed_row(found, _TIMED), found["device"]]
 
 
 def _headline_row(found: Results) -> list[str]:
@@ -142,9 +154,12 @@ def tables(results: Results) -> Iterator[tuple[str, str, str]]:
             others = [name.capitalize() for name in list(next(iter(models.values())))[1:]]
             header = ["Stock: MiB", "GB moved", "TFLOP", *others]
             yield "memory.md", place, table(place, header, _compiled_row)
-        else:
-            header = ["Peak, MiB: stock", "import", "Step, ms: stock", "import", "Speed"]
+        elif place == "cpu":
+            header = ["Peak, MiB: stock", "import", "Step, ms: stock", *_TIMED[1:3], "Speed"]
             yield "memory.md", place, table(place, header, _timed_row)
+        else:
+            header = ["Peak, MiB: stock", "import", "Step, ms: stock", *_TIMED[1:], "Speed", "Card"]
+            yield "memory.md", place, table(place, header, _card_row)
     if "h100" in places:
         header = ["Stock", "Import changed", "Bytes moved", "Checkpointed (FLOPs)"]
         yield "../README.md", "models", table("h100", header, _headline_row)
@@ -164,8 +179,9 @@ def main() -> None:
     options = parser.parse_args()
     jobs = {key: job for key, job in _jobs(options.seconds) if re.search(options.only, key, re.I)}
     if not jobs:
+        models = ", ".join(FULL)
         parser.error(
-            f"no place (h100, a100, cpu) and model ({', '.join(FULL)}) matches {options.only!r}"
+            f"{options.only!r} matches no place (h100, a100, cpu, gpu) and model ({models})"
         )
     keep_memory()
     results = {}
@@ -173,6 +189,8 @@ def main() -> None:
         print(f"{number} of {len(jobs)}: {key}", file=sys.stderr)
         results[key] = job()
         jax.clear_caches()
+        if len(jobs) > 1:  # A run that is cut short has still shown what it measured.
+            print(next(tables({key: results[key]}))[2].splitlines()[-1], file=sys.stderr)
         if options.write:
             RESULTS.parent.mkdir(exist_ok=True)
             RESULTS.write_text(json.dumps(stored() | {key: results[key]}) + "\n", "utf-8")

@@ -1,15 +1,18 @@
-"""``python -m jaxops check``: test every op on the present device."""
+"""``python -m jaxops``: ``check`` tests every op on the present device, and ``tune`` times them."""
 
 import argparse
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 from jaxops import _triton as triton
 from jaxops._dispatch.devices import available_kernel
+from jaxops._tune.command import tune
+from jaxops._tune.grid import tunable_ops
 from jaxops.testing._catalogue import RAGGED, subject_for
 from jaxops.testing._numerics import compare, finite_differences
 from jaxops.testing._transformations import forward_mode
@@ -41,8 +44,6 @@ def check(names: Sequence[str]) -> int:
     elif jax.default_backend() != "gpu":
         os.environ["TRITON_INTERPRET"] = "1"
         print("There is no GPU, so Triton runs in its interpreter.")
-    if kernel is None:
-        print("The kernels are not checked: they need the extra jaxops[pallas].")
     print(f"{'op':22}{'residual':10}" + "".join(f"{column:11}" for column in columns).rstrip())
 
     failures: list[str] = []
@@ -63,16 +64,41 @@ def check(names: Sequence[str]) -> int:
     return 1 if failures else 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m jaxops")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    checking = commands.add_parser(
         "check", help="compare each op with stock JAX and with finite differences on this device"
     )
-    command.add_argument("ops", nargs="*", metavar="op", help="the ops to check (default: all)")
-    names = parser.parse_args(argv).ops or sorted(OPS)
-    if unknown := [name for name in names if name not in OPS]:
-        command.error(f"unknown op {unknown[0]!r}; choose from {', '.join(sorted(OPS))}")
-    return check(names)
+    checking.add_argument("ops", nargs="*", metavar="op", help="the ops to check (default: all)")
+    tuning = commands.add_parser("tune", help="time the kernels on this GPU, and save the winners")
+    tuning.add_argument("--ops", nargs="+", metavar="op", help="default: all that have a kernel")
+    tuning.add_argument(
+        "--output", type=Path, default="jaxops-tuning.json", help="default: %(default)s"
+    )
+    tuning.add_argument(
+        "--seconds", type=float, default=280, help="stop after this long (default: %(default)s)"
+    )
+    tuning.add_argument(
+        "--interpret", action="store_true", help="a tiny trial without a GPU; times mean nothing"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    known = sorted(OPS) if options.command == "check" else tunable_ops()
+    names = [name for given in options.ops or known for name in given.split(",") if name]
+    if unknown := [name for name in names if name not in known]:
+        problem = "no kernel for" if unknown[0] in OPS else "unknown op"
+        parser.error(f"{problem} {unknown[0]!r}; choose from {', '.join(known)}")
+    if options.command == "check":
+        return check(names)
+    if not options.seconds > 0:
+        parser.error(f"--seconds must be positive; got {options.seconds}")
+    output = options.output.expanduser()
+    return tune([*dict.fromkeys(names)], output, options.seconds, options.interpret)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,11 @@ import jax
 
 # All but the first are public in jax.extend, whose import takes 80 ms.
 from jax._src.array import ArrayImpl
+from jax._src.core import Literal as Literal
 from jax._src.core import Primitive as Primitive
+from jax._src.core import jaxpr_as_fun as jaxpr_as_fun
 from jax._src.core import unmapped_aval as unmapped_aval
 from jax._src.interpreters.pxla import get_default_device as get_default_device
-
-from jaxops._base.extras import import_extra
 
 JAX_VERSION = jax.__version_info__[:2]
 # Before that, a minimum or maximum in or beside a large reduction skips NaN on a CPU.
@@ -25,9 +25,21 @@ def lowering_devices(context: Any) -> tuple[Any, ...]:
     return tuple(getattr(axes, "device_assignment", None) or ())
 
 
+def is_exporting(context: Any) -> bool:
+    return context.module_context.lowering_parameters.for_export
+
+
+def is_partitioned(context: Any) -> bool:
+    """Whether XLA is still to split what is being lowered among several devices."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return axes.num_devices > 1
+
+
 def mosaic() -> Any:
     """Pallas's Mosaic GPU module, which is slow to import and so is imported on first use."""
-    return import_extra("jax.experimental.pallas.mosaic_gpu", "pallas", "a Pallas kernel")
+    return importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
 
 def interpreter() -> Any:

@@ -1,6 +1,5 @@
 """What dispatch needs to know about the device that a program is traced for."""
 
-import importlib.util
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -17,15 +16,11 @@ class Device(NamedTuple):
     kind: str
     is_gpu: bool = False
     compute_capability: int | None = None  # It is 90 for 9.0, and None if unknown or not NVIDIA's.
-    has_mosaic: bool = True  # Whether Pallas's GPU backend can be imported.
-
-    @property
-    def is_hopper_or_later(self) -> bool:
-        return (self.compute_capability or 0) >= 90
+    cores: int | None = None  # This is the number of SMs, where JAX tells it.
 
     @property
     def runs_pallas(self) -> bool:
-        return self.is_hopper_or_later and self.has_mosaic
+        return (self.compute_capability or 0) >= 90
 
 
 def describe(device: Any) -> Device:
@@ -36,7 +31,7 @@ def describe(device: Any) -> Device:
         device.device_kind,
         device.platform == "gpu",
         int(digits) if digits.isdigit() else None,
-        importlib.util.find_spec("absl") is not None,
+        getattr(device, "core_count", None),
     )
 
 
@@ -50,9 +45,6 @@ def target_device(arrays: Iterable[Any]) -> Device:
     return describe(default if named.device_kind == default.device_kind else named)
 
 
-def available_kernel() -> str | None:
-    """The implementation that runs the Pallas kernels on this machine, if one does."""
-    device = describe(jax.devices()[0])
-    if not device.has_mosaic:
-        return None
-    return "pallas" if device.runs_pallas else "interpret"
+def available_kernel() -> str:
+    """The implementation that runs the Pallas kernels on this machine."""
+    return "pallas" if describe(jax.devices()[0]).runs_pallas else "interpret"

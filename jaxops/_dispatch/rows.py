@@ -1,7 +1,10 @@
 """Which axes of a fusion become the rows of a kernel's matrix, from shapes alone."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxops._base.packing import Packed
@@ -13,6 +16,8 @@ _PREFERRED_WIDTH = 2048  # A row of about this width suits one block.
 
 def row_width(fusion: Fusion, shape: Shape) -> int:
     """The row of an elementwise op is the last axis of an output that is summed, if it has one."""
+    if fusion.own_kernel:
+        return 0
     if fusion.axes:
         return math.prod(shape[axis] for axis in fusion.axes)
     summed = (output.shape for output in fusion.outputs.values() if output.shape != shape)
@@ -45,6 +50,21 @@ def covered_shape(shape: Shape, part: Shape, split: int) -> Shape:
     """``part``, broadcast until each side of ``split`` is either whole or of size 1."""
     sides = (slice(None, split), slice(split, None))
     return sum(((shape if math.prod(part[side]) > 1 else part)[side] for side in sides), ())
+
+
+def matrix_types(fusion: Fusion, arrays: Values) -> tuple[Fusion, Values]:
+    """The fusion over matrices and its operands' types, given that the row's axes are the last."""
+    shape = fusion.shape(arrays)
+    split = row_axes(fusion, shape, part_shapes(fusion, arrays))
+
+    def matrix(part: Any) -> jax.ShapeDtypeStruct:
+        covered = covered_shape(shape, with_rank(part.shape, len(shape)), split)
+        sides = math.prod(covered[:split]), math.prod(covered[split:])
+        return jax.ShapeDtypeStruct(sides, part.dtype)
+
+    outputs = {name: matrix(output) for name, output in fusion.outputs.items()}
+    operands = {name: matrix(array) for name, array in arrays.items()}
+    return replace(fusion, outputs=outputs, axes=(-1,) if fusion.axes else ()), operands
 
 
 def _split_cost(shape: Shape, parts: list[Shape], split: int) -> tuple[int, float]:

@@ -5,6 +5,7 @@ A bare kernel has no derivative, and XLA would gather its operands onto every de
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -24,11 +25,10 @@ from jaxops._base.sharding import (
     vary_over,
     varying_axes,
 )
-from jaxops._dispatch.choice import Choice
+from jaxops._dispatch.backends import Choice
+from jaxops._dispatch.fallback import Arrays, kernel_or_xla
 from jaxops._dispatch.views import as_matrices, with_packing_as_axis
-from jaxops._formula.fusion import Fusion, Values, evaluate
-
-Arrays = dict[str, Array]
+from jaxops._formula.fusion import Fusion, Runner, Values, evaluate, evaluate_on_gpu
 
 
 def composable(fusion: Fusion, arrays: Values, choice: Choice) -> Arrays:
@@ -43,7 +43,9 @@ def composable(fusion: Fusion, arrays: Values, choice: Choice) -> Arrays:
         outputs = {
             name: jax.ShapeDtypeStruct(
                 with_rank(output.shape, len(shape)),
-                output.dtype if output.shape == shape or fusion.windows else fusion.dtype(arrays),
+                output.dtype
+                if output.shape == shape or fusion.own_kernel
+                else fusion.dtype(arrays),
             )
             for name, output in unpacked.outputs.items()
         }
@@ -74,15 +76,25 @@ def _sharded(fusion: Fusion, arrays: Arrays, choice: Choice) -> Arrays:
     spec = _common_spec(fusion, [explicit_spec(array) for array in arrays.values()])
     if any(map(is_explicitly_sharded, arrays.values())):
         meshes = (jax.typeof(array).sharding.mesh for array in arrays.values())
-        return _explicit(fusion, arrays, next(m for m in meshes if not m.empty), spec, choice)
-    if choice.interpret or jax.sharding.get_abstract_mesh().manual_axes:
-        return _local(fusion, arrays, choice)
-    return _automatic(fusion, arrays, choice)
+        mesh = next(mesh for mesh in meshes if not mesh.empty)
+        if not choice.is_named and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+            return evaluate_on_gpu(fusion, arrays)  # A shard_map would gather along those axes.
+        return _explicit(fusion, arrays, mesh, spec, choice)
+    is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    if choice.is_named and not choice.interpret and not is_manual:
+        return _automatic(fusion, arrays, choice)
+    return _local(fusion, arrays, choice)
 
 
 def _local(fusion: Fusion, arrays: Arrays, choice: Choice) -> Arrays:
-    varying = varying_axes(arrays.values())
-    return {n: vary_over(r, varying) for n, r in as_matrices(fusion, arrays, choice).items()}
+    def of_arrays(run: Runner) -> Callable[[Arrays], Arrays]:
+        varying = varying_axes(arrays.values())
+        return lambda arrays: {n: vary_over(r, varying) for n, r in run(fusion, arrays).items()}
+
+    kernel = of_arrays(functools.partial(as_matrices, choice=choice))
+    if choice.is_named or choice.interpret:
+        return kernel(arrays)
+    return kernel_or_xla(choice.backend, kernel, of_arrays(evaluate_on_gpu), arrays)
 
 
 def _explicit(fusion: Fusion, arrays: Arrays, mesh: Any, spec: Spec, choice: Choice) -> Arrays:
@@ -158,8 +170,8 @@ def _on_shard(fusion: Fusion, shape: Shape, spec: Spec, choice: Choice, arrays: 
 
 def _common_spec(fusion: Fusion, specs: list[Spec]) -> Spec:
     common = list(common_spec(specs))
-    for axis in fusion.axes if fusion.windows else ():
-        common[axis] = None  # A window may reach across any split.
+    for axis in fusion.axes if fusion.own_kernel else ():
+        common[axis] = None  # Such a kernel may reach across any split.
     return tuple(common)
 
 

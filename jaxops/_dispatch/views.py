@@ -10,13 +10,11 @@ from jax import Array
 
 from jaxops._base.packing import Packed
 from jaxops._base.shapes import Shape, sum_to_shape
-from jaxops._dispatch.choice import Choice
-from jaxops._dispatch.rows import covered_shape, part_shapes, row_axes
+from jaxops._dispatch.backends import Choice
+from jaxops._dispatch.rows import covered_shape, matrix_types, part_shapes, row_axes
 from jaxops._formula.fusion import Backend, Fusion, Values, evaluate
-from jaxops.pallas.gather import gather_windows
-from jaxops.pallas.kernel import launch
-from jaxops.pallas.passes import reductions
-from jaxops.pallas.tiling import THREADS, Tiling, check_indexable, plan
+from jaxops.pallas.kernel import launch, prepare
+from jaxops.pallas.tiling import THREADS, Tiling, check_indexable
 
 
 def with_packing_as_axis(fusion: Fusion, arrays: Values) -> tuple[Fusion, dict[str, Array]]:
@@ -56,8 +54,8 @@ def _split_last_axis(
 
 def as_matrices(fusion: Fusion, arrays: Values, choice: Choice) -> dict[str, Array]:
     """Run ``fusion``, whose arrays all have the same rank, with each as a matrix or a vector."""
-    if fusion.windows:
-        return gather_windows(fusion, arrays, choice.config, choice.interpret)
+    if fusion.own_kernel:
+        return fusion.own_kernel(fusion, arrays, choice.config, choice.interpret)
     shape = fusion.shape(arrays)
     rank, axes = len(shape), sorted(axis % len(shape) for axis in fusion.axes)
     if axes != list(range(rank - len(axes), rank)):
@@ -66,17 +64,12 @@ def as_matrices(fusion: Fusion, arrays: Values, choice: Choice) -> dict[str, Arr
     if not axes and all(math.prod(part) in (1, math.prod(shape)) for part in parts):
         return _flat(fusion, arrays, choice)
     split = row_axes(fusion, shape, parts)
-
-    def matrix(part: Shape) -> Shape:
-        covered = covered_shape(shape, part, split)
-        return math.prod(covered[:split]), math.prod(covered[split:])
-
+    of_matrices, types = matrix_types(fusion, arrays)
     operands = {
-        name: jnp.broadcast_to(a, covered_shape(shape, a.shape, split)).reshape(matrix(a.shape))
-        for name, a in arrays.items()
+        n: jnp.broadcast_to(a, covered_shape(shape, a.shape, split)).reshape(types[n].shape)
+        for n, a in arrays.items()
     }
-    outputs = {name: o.update(shape=matrix(o.shape)) for name, o in fusion.outputs.items()}
-    results = _by_rows(replace(fusion, outputs=outputs, axes=(-1,)), operands, choice)
+    results = _by_rows(replace(of_matrices, axes=(-1,)), operands, choice)
     return {
         name: sum_to_shape(results[name].reshape(covered_shape(shape, o.shape, split)), o.shape)
         for name, o in fusion.outputs.items()
@@ -126,11 +119,11 @@ def _by_rows(
 
         check_indexable(*fusion.shape(arrays))
         return launch_triton(fusion, arrays, choice.config, choice.interpret)
-    tiling = tiling or plan(fusion, arrays, 1 + len(reductions(fusion, arrays)), choice.config)
-    rows, done = fusion.shape(arrays)[0], tiling.covered_rows
+    program = prepare(fusion, arrays, choice.config, tiling)
+    rows, done = fusion.shape(arrays)[0], program.tiling.covered_rows
     if done == 0:
         return evaluate(fusion, arrays)
-    results = launch(fusion, arrays, tiling, choice.interpret)
+    results = launch(fusion, arrays, program, choice.interpret)
     if done == rows:
         return results
     # XLA would try to fuse the update below into the kernel's call, and fail to compile.

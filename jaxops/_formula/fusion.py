@@ -16,12 +16,15 @@ from jaxops._base.dtypes import cast, compute_dtype, is_float
 from jaxops._base.packing import Packed
 from jaxops._base.shapes import Shape, sum_to_shape
 from jaxops._base.sharding import explicit_spec, is_explicitly_sharded, shard_alike
-from jaxops._base.windows import Geometry
 from jaxops._formula.cpu_reductions import fused_sum, largest, padded_sum
 from jaxops._formula.stable_math import with_slope
 
 # Arrays by name, for the code that handles every formula alike.
 Values = Mapping[str, Any]
+
+
+class Unservable(ValueError):
+    """No kernel fits; the message says what one would need."""
 
 
 def negligible(dtype: Any) -> float:
@@ -32,8 +35,8 @@ def negligible(dtype: Any) -> float:
 class Backend(Protocol):
     """What a formula cannot write in plain elementwise ``jax.numpy``.
 
-    A row is the set of elements that differ only along the fusion's ``axes``. A kernel makes one
-    pass over the row per call of ``sum`` or ``max``, so independent sums go in one call.
+    A row is the set of elements that differ only along the fusion's ``axes``. A kernel takes
+    all reductions that do not depend on each other in one pass over the row.
     """
 
     @property
@@ -59,7 +62,11 @@ class Backend(Protocol):
     def nonzero_sum(self, term: Array) -> Array:
         """The sum of a term that is not negative, plus a ``negligible`` amount."""
 
-    def max(self, term: Array, at_least: float = -math.inf) -> Array: ...
+    def max(self, term: Array, at_least: float = -math.inf) -> Array:
+        """A kernel sums ``exp(x - shift)`` in the same pass, if ``shift`` follows from this alone.
+
+        Such a shift must be finite for any maximum.
+        """
 
     def pick(self, term: Array, index: Array) -> Array | None:
         """Each row's element at ``index``, or None where a masked sum is the better way to it."""
@@ -87,8 +94,9 @@ class Fusion:
     row_values: tuple[str, ...] = ()  # These outputs are constant along a row, and not summed.
     group_size: int = 1  # A row also spans this many neighbours on the last axis; XLA alone can.
     recomputes_from: tuple[str, ...] = ()  # The forward pass did part of the same work on these.
-    # If set, the formula is not elementwise: it gathers from these sliding windows along ``axes``.
-    windows: Geometry = ()
+    # A formula that is not elementwise along ``axes`` brings a Pallas kernel of its own, which is
+    # called as ``own_kernel(fusion, arrays, config, interpret)``. Those axes are never sharded.
+    own_kernel: Callable[..., dict[str, Array]] | None = None
 
     def shape(self, arrays: Values) -> Shape:
         parts = (*arrays.values(), *self.outputs.values())
@@ -179,28 +187,6 @@ class XlaBackend:
         return with_slope(value, x, slope)
 
 
-class KernelBackend:
-    """What all kernels answer alike. They hold a row on the chip, so shortcuts gain nothing."""
-
-    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
-        raise NotImplementedError
-
-    def partial_sum(self, term: Array, axes: tuple[int, ...]) -> Array:
-        return term
-
-    def estimate_mean(self, term: Array) -> Array | None:
-        return None
-
-    def nonzero_sum(self, term: Array) -> Array:
-        return self.sum(term)[0] + negligible(term.dtype)
-
-    def pick(self, term: Array, index: Array) -> Array | None:
-        return None
-
-    def with_slope(self, value: Array, x: Array, slope: Any) -> Array:
-        return value  # A kernel is differentiated through its formula in XLA.
-
-
 def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
     """Run ``fusion`` as ordinary JAX operations."""
     dtype = fusion.dtype(arrays)
@@ -218,6 +204,21 @@ def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
         name: cast(sum_to_shape(results[name], output.shape, backend.sum_over), output.dtype)
         for name, output in fusion.outputs.items()
     }
+
+
+def evaluate_on_gpu(fusion: Fusion, arrays: Values) -> dict[str, Array]:
+    """Keeps a GPU from storing more than a recomputation needs, without ending any fusion.
+
+    XLA would store forward work for reuse here, and would skip the rounding of a 16-bit result to
+    store it in float32. A factor of 1 that it cannot see through prevents both.
+    """
+    sources = {name: arrays[name] for name in fusion.recomputes_from if is_float(arrays.get(name))}
+    if not sources:
+        return evaluate(fusion, arrays)
+    one = lax.optimization_barrier(jnp.ones((), jnp.float32))
+    hidden = {name: source * one.astype(source.dtype) for name, source in sources.items()}
+    results = evaluate(fusion, {**arrays, **hidden})
+    return {n: r * one.astype(r.dtype) if r.dtype.itemsize < 4 else r for n, r in results.items()}
 
 
 Runner = Callable[[Fusion, Values], dict[str, Array]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import importlib.util
 import math
 import os
@@ -57,6 +58,16 @@ def has_gpu_compiler() -> bool:
     return _plugin() is not None
 
 
+def _check_plugin_version(plugin: str) -> None:
+    """JAX ignores a plugin of another version, and compiling then fails for no clear reason."""
+    found, needed = map(importlib.metadata.version, (f"jax-{plugin}-plugin", "jaxlib"))
+    if found != needed:
+        raise ImportError(
+            f"jaxops: jax-{plugin}-plugin {found} does not work with jaxlib {needed}; run "
+            f"`pip install jax-{plugin}-plugin=={needed} jax-{plugin}-pjrt=={needed}`"
+        )
+
+
 def _has_driver() -> bool:
     return shutil.which("nvidia-smi") is not None or os.path.exists("/dev/nvidiactl")
 
@@ -75,6 +86,7 @@ def devices(target: str, count: int = 1) -> list[Any]:
         return jax.devices("cpu")[:count]
     if (plugin := _plugin()) is None:
         raise ImportError(f"jaxops: compiling for {target} needs the extra jaxops[gpu-compiler]")
+    _check_plugin_version(plugin)
     if not _has_driver():
         os.environ.setdefault(_SKIP_CHECK, "1")
         compat.register_gpu_compiler(plugin)

@@ -7,7 +7,7 @@ import os
 import jax
 
 # jax-triton 0.4.1 needs JAX 0.11, and fails to lower on 0.12.
-_NEEDED = "jax-triton 0.4.1 with jax 0.11.2 and triton 3.7 to 3.9, on Python 3.12 or later"
+_NEEDED = "jax-triton 0.4.1 with jax 0.11.2 and triton 3.9, on Python 3.12 or later"
 
 
 def _version(package: str) -> str:
@@ -21,7 +21,7 @@ def _version(package: str) -> str:
 def is_usable() -> bool:
     return (
         _version("jax-triton") == "0.4.1"
-        and _version("triton").startswith(("3.7.", "3.8.", "3.9."))
+        and _version("triton").startswith("3.9.")
         and (0, 11, 2) <= jax.__version_info__ < (0, 12)
     )
 

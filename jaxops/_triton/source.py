@@ -6,7 +6,6 @@ program, so no atomics are needed.
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,8 +16,9 @@ import jax.numpy as jnp
 from jaxops._base.dtypes import is_float
 from jaxops._base.shapes import Shape
 from jaxops._formula.fusion import Fusion, Values
+from jaxops._formula.graph import REDUCTIONS, Node, ancestors, derived, trace
 from jaxops._triton.config import Config
-from jaxops._triton.graph import Node, trace
+from jaxops._triton.expressions import expression
 
 
 class Kernel(NamedTuple):
@@ -28,18 +28,10 @@ class Kernel(NamedTuple):
     warps: int
 
 
-@functools.lru_cache(maxsize=1024)
-def _round(node: Node) -> int:
-    """How many reductions must follow one another before ``node`` is known."""
-    return max(map(_round, node.operands), default=0) + (node.kind in ("sum", "max"))
-
-
-def _reductions(nodes: list[Node]) -> list[Node]:
-    seen: dict[Node, None] = {}
-    while nodes:
-        seen |= dict.fromkeys(nodes)
-        nodes = list(dict.fromkeys(o for node in nodes for o in node.operands if o not in seen))
-    return sorted((node for node in seen if node.kind in ("sum", "max")), key=_round)
+def _rounds(nodes: list[Node]) -> list[list[Node]]:
+    """The reductions, grouped by the pass over the row that takes them."""
+    found = [node for node in ancestors(nodes) if node.kind in REDUCTIONS]
+    return [[n for n in found if n.round == number] for number in sorted({n.round for n in found})]
 
 
 class _Writer:
@@ -91,26 +83,26 @@ class _Writer:
     def value(self, node: Node) -> str:
         if node not in self.names:
             if node.kind == "load":
-                array = self.arrays[node.code]
-                place, mask = self.address(f"in_{node.code}", array.shape)
+                array = self.arrays[node.value]
+                place, mask = self.address(f"in_{node.value}", array.shape)
                 convert = ".to(tl.float32)" * is_float(array) + " != 0" * (array.dtype == bool)
                 code = f"tl.load({place}, {mask}){convert}"
             else:
-                code = (node.code or "column").format(*map(self.value, node.operands))
+                code = expression(node, [*map(self.value, node.operands)])
             self.names[node] = self.assign(code)
         return self.names[node]
 
     def reduce(self, nodes: list[Node]) -> None:
-        starts = ["0.0" if node.kind == "sum" else 'float("-inf")' for node in nodes]
+        starts = ["0.0" if node.kind == "row_sum" else 'float("-inf")' for node in nodes]
         totals = [self.assign(f"tl.full({self.tile}, {start}, tl.float32)") for start in starts]
         with self.along_the_row():
             for node, start, total in zip(nodes, starts, totals, strict=True):
                 term = f"tl.where(inside, {self.value(node.operands[0])}, {start})"
                 larger = f"tl.maximum({total}, {term}, propagate_nan=tl.PropagateNan.ALL)"
-                self.write(f"{total} = {f'{total} + {term}' if node.kind == 'sum' else larger}")
+                self.write(f"{total} = {f'{total} + {term}' if node.kind == 'row_sum' else larger}")
         for node, total in zip(nodes, totals, strict=True):
-            code = f"tl.{node.kind}({total}, 1, keep_dims=True)"
-            if node.kind == "max":  # which would skip a NaN
+            code = f"tl.{node.kind.removeprefix('row_')}({total}, 1, keep_dims=True)"
+            if node.kind == "row_max":  # which would skip a NaN
                 code += f" + tl.sum(tl.where({total} != {total}, {total}, 0.0), 1, keep_dims=True)"
             self.names[node] = self.assign(code)
 
@@ -127,10 +119,11 @@ class _Writer:
 
 def generate(fusion: Fusion, arrays: Values, config: Config) -> Kernel:
     height, width = shape = fusion.shape(arrays)
-    terms, outputs = trace(fusion, arrays), dict(fusion.outputs)
+    with jax.enable_x64(False):  # Neither the interpreter nor the GPU has a use for 64 bits.
+        terms, outputs = trace(fusion, arrays), dict(fusion.outputs)
     whole = [name for name, output in outputs.items() if output.shape == shape]
     by_row = {
-        n: Node("sum", operands=(terms[n],))
+        n: derived("row_sum", terms[n].dtype, [terms[n]])
         for n, o in outputs.items()
         if n not in whole and o.shape[1] == 1
     }
@@ -151,8 +144,8 @@ def generate(fusion: Fusion, arrays: Values, config: Config) -> Kernel:
     with kernel.loop(f"for step in range({kernel.steps}):"):
         first = f"(program * {kernel.steps} + step) * {kernel.rows}"
         kernel.write(f"row = {first} + tl.arange(0, {kernel.rows})[:, None]")
-        for _, nodes in itertools.groupby(_reductions([*(terms | by_row).values()]), _round):
-            kernel.reduce(list(nodes))
+        for nodes in _rounds([*(terms | by_row).values()]):
+            kernel.reduce(nodes)
         for name, node in by_row.items():
             kernel.store(name, node, (height, 1))
         with kernel.along_the_row():

@@ -1,4 +1,4 @@
-"""The settings with which a Pallas kernel is launched."""
+"""The settings with which a Pallas kernel is launched. Tuning files store them by these names."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,9 @@ from typing import NamedTuple
 class Config(NamedTuple):
     """The defaults suit an H100."""
 
-    block_elements: int = 2048  # An elementwise kernel handles this many elements per block.
-    register_values: int = 128  # A thread holds this much of a row at once, in 255 registers.
-    stream_values: int = 32  # Of a wider row, a thread takes this much per array and step.
-    loads: int = 32  # A thread has at most this many loads of one array under way.
-    rows_per_partial_sum: int = 32  # This keeps a column's partial sums small beside the matrix.
-    min_blocks: int = 132  # With fewer blocks, an SM would be idle.
-    l2_bytes: int = 50 * 2**20
-    shared_memory_bytes: int = 224 * 2**10  # A block may fill this much with rows.
+    cores: int = 132  # This is the number of SMs.
+    block_elements: int = 2048  # An elementwise kernel takes this many per block and step.
+    register_values: int = 32  # A thread keeps at most this much of a row in its registers.
+    step_bytes: int = 128  # Of a wider row, a thread loads this much before it uses any.
+    shared_memory_bytes: int = 72 * 2**10  # A block may fill this much, so that an SM holds three.
+    persistent_blocks: int = 4  # An SM gets at most this many blocks that sum columns.

@@ -1,4 +1,4 @@
-"""The kernel template that sends each window's value to the tap that its code names.
+"""Max-pool's own kernel, which sends each window's value to the tap that its code names.
 
 A block writes one input position, for some examples and all channels. The geometry is then a
 matter of scalars, and each load is a tile of whole channel vectors.
@@ -15,17 +15,17 @@ from jax import Array, lax
 
 from jaxops._base.windows import Geometry, WindowAxis
 from jaxops._formula.fusion import Fusion, evaluate
+from jaxops.pallas.block import GRID, divide
 from jaxops.pallas.config import Config
 from jaxops.pallas.kernel import call_kernel
 from jaxops.pallas.tiles import Tile
-from jaxops.pallas.tiling import Tiling, check_indexable, plan_rows
+from jaxops.pallas.tiling import Tiling, Work, check_indexable, plan
 
-_GRID = "jaxops_position"
 _UNROLL_LIMIT = 9
 
 
 def gather_windows(
-    fusion: Fusion, arrays: Mapping[str, Array], config: Config, interpret: bool
+    geometry: Geometry, fusion: Fusion, arrays: Mapping[str, Array], config: Config, interpret: bool
 ) -> dict[str, Array]:
     """From ``g`` and ``codes`` of shape ``(..., windows, 1, C)`` to ``(..., 1, positions, C)``."""
     ((name, output),) = fusion.outputs.items()
@@ -37,19 +37,17 @@ def gather_windows(
         )
         for key in ("g", "codes")
     )
-    tiling = plan_rows(rows, channels, output.dtype.itemsize, config)
+    tiling = plan(Work(rows, channels, output.dtype.itemsize), config)
     if (done := tiling.covered_rows) == 0:
         return evaluate(fusion, arrays)
     check_indexable(tiling.blocks * positions, windows)
     dtype = fusion.dtype(arrays)
 
     def jaxops_kernel(g_ref: Any, codes_ref: Any, out_ref: Any) -> None:
-        _block(fusion.windows, tiling, dtype, interpret, positions, g_ref, codes_ref, out_ref)
+        _block(geometry, tiling, dtype, interpret, positions, g_ref, codes_ref, out_ref)
 
     shape = jax.ShapeDtypeStruct((rows, positions, channels), output.dtype)
-    (result,) = call_kernel(jaxops_kernel, [shape], _GRID, tiling.blocks * positions, interpret)(
-        g, codes
-    )
+    (result,) = call_kernel(jaxops_kernel, [shape], tiling.blocks * positions, interpret)(g, codes)
     if done < rows:
         rest = replace(
             fusion, outputs={name: output.update(shape=(rows - done, 1, positions, channels))}
@@ -71,12 +69,17 @@ def _block(
     codes_ref: Any,
     out_ref: Any,
 ) -> None:
-    number, position = _divide(lax.axis_index(_GRID), positions)
+    number, position = divide(lax.axis_index(GRID), positions)
     rows = number if tiling.tile_rows == 1 else jax.ds(number * tiling.tile_rows, tiling.tile_rows)
     count = math.prod(map(_candidates, geometry))
 
-    def write(width: int, start: Any) -> None:
-        tile, columns = Tile(tiling, width, interpret), jax.ds(start, width)
+    tile = Tile(tiling, interpret)
+
+    def write(chunk: Array, _: None) -> None:
+        # The last chunk may overlap the one before, and then stores some values again.
+        columns = jax.ds(
+            jnp.minimum(chunk * tiling.chunk, tiling.width - tiling.chunk), tiling.chunk
+        )
 
         def add(candidate: Any, total: Array) -> Array:
             window, tap = _covering(geometry, position, jnp.int32(candidate))
@@ -88,13 +91,7 @@ def _block(
         total = lax.fori_loop(0, count, add, total, unroll=count <= _UNROLL_LIMIT)
         tile.store(out_ref, (rows, position, columns), total)
 
-    for s in tiling.segments:
-        if s.repeats == 1:
-            write(s.width, s.start)
-        else:
-            lax.fori_loop(
-                0, s.repeats, lambda i, _, s=s: write(s.width, s.start + i * s.width), None
-            )
+    lax.fori_loop(jnp.int32(0), jnp.int32(tiling.chunks), write, None)
 
 
 def _candidates(side: WindowAxis) -> int:
@@ -107,19 +104,15 @@ def _covering(geometry: Geometry, position: Array, candidate: Array) -> tuple[Ar
     window, tap, is_tap = jnp.int32(0), jnp.int32(0), jnp.bool_(True)
     windows = taps = 1
     for side in reversed(geometry):
-        position, coordinate = _divide(position, side.size)
-        candidate, along = _divide(candidate, _candidates(side))
+        position, coordinate = divide(position, side.size)
+        candidate, along = divide(candidate, _candidates(side))
         padded = coordinate + side.before
         if side.dilation == 1:
-            along = along * side.stride + _divide(padded, side.stride)[1]
+            along = along * side.stride + divide(padded, side.stride)[1]
         origin = padded - along * side.dilation
-        step, offset = _divide(jnp.maximum(origin, 0), side.stride)
+        step, offset = divide(jnp.maximum(origin, 0), side.stride)
         is_tap &= (origin >= 0) & (offset == 0) & (step < side.outputs) & (along < side.window)
         window += jnp.minimum(step, side.outputs - 1) * windows
         tap += along * taps
         windows, taps = windows * side.outputs, taps * side.window
     return window, jnp.where(is_tap, tap, jnp.int32(-1))
-
-
-def _divide(number: Array, divisor: int) -> tuple[Array, Array]:
-    return lax.div(number, jnp.int32(divisor)), lax.rem(number, jnp.int32(divisor))

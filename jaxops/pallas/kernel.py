@@ -1,32 +1,34 @@
-"""The kernel template: a fusion over the rows of a matrix, a few rows per block."""
+"""Plans and launches the kernel template: a fusion over the rows of a matrix."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops._base import compat
 from jaxops._base.dtypes import is_float
-from jaxops._formula.fusion import Fusion
-from jaxops.pallas.buffers import Extent, allocate, extent, finish, stored
-from jaxops.pallas.passes import SUM, Pending, Reduction, TileBackend, reductions
+from jaxops._formula.fusion import Fusion, Values
+from jaxops._formula.graph import REDUCTIONS, ancestors, derived, trace
+from jaxops.pallas.arithmetic import Arithmetic, can_approximate
+from jaxops.pallas.block import GRID, Block, Program
+from jaxops.pallas.buffers import Extent, allocate, extent, finish, stored, work_of
+from jaxops.pallas.config import Config
+from jaxops.pallas.passes import schedule
 from jaxops.pallas.tiles import Tile
-from jaxops.pallas.tiling import Segment, Tiling
+from jaxops.pallas.tiling import THREADS, Home, Tiling, Work, plan
 
-_GRID = "jaxops_block"
-ColumnSums = dict[tuple[str, int], Array]  # by output and segment start
+_L2_BYTES = 50 * 2**20  # This is an H100's.
+REDUCTION_BYTES = THREADS * 8 * 4  # To sum columns, each thread shares up to eight float32 values.
 
 
 def call_kernel(
     body: Callable[..., None],
     outputs: Any,
-    grid_name: str,
     blocks: int,
     interpret: bool,
     scratch: Any = (),
+    **compiler_params: int,
 ) -> Callable[..., Any]:
     plgpu = compat.mosaic()
     return plgpu.kernel(
@@ -34,217 +36,94 @@ def call_kernel(
         out_type=outputs,
         scratch_types=[plgpu.SMEM(shape, dtype) for shape, dtype in scratch],
         grid=(blocks,),
-        grid_names=(grid_name,),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        grid_names=(GRID,),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, **compiler_params
+        ),
         interpret=compat.interpreter() if interpret else None,
     )
 
 
-def launch(
-    fusion: Fusion, arrays: Mapping[str, Array], tiling: Tiling, interpret: bool
-) -> dict[str, Array]:
-    """Run a fusion of matrices over ``tiling.covered_rows``; later rows are left unwritten."""
-    dtype, passes = fusion.dtype(arrays), reductions(fusion, arrays)
-    types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
-    operands = {name: stored(array, tiling) for name, array in arrays.items()}
-    first = tiling.segments[0]
-    scratch = {
-        name: ((first.repeats * first.width,), operand.dtype)
-        for name, operand in operands.items()
-        if first.shared and extent(types[name], tiling) is Extent.WHOLE
+def prepare(fusion: Fusion, arrays: Values, config: Config, tiling: Tiling | None) -> Program:
+    """The passes of a fusion of matrices, and their tiling unless one is given."""
+    shape, terms = fusion.shape(arrays), trace(fusion, arrays)
+    inputs = {name: extent(array, shape) for name, array in arrays.items()}
+    outputs = {name: extent(output, shape) for name, output in fusion.outputs.items()}
+    writes = {n: term for n, term in terms.items() if outputs[n] in (Extent.WHOLE, Extent.COLUMN)}
+    per_row = {
+        name: term if name in fusion.row_values else derived("row_sum", term.dtype, [term])
+        for name, term in terms.items()
+        if name not in writes
     }
+    nodes = ancestors([*per_row.values(), *writes.values()])
+    passes = schedule([*per_row.values()], writes, online=True)
+    work = work_of(fusion, arrays)._replace(
+        reduces_rows=any(node.kind in REDUCTIONS for node in nodes), revisits=len(passes) > 1
+    )
+    tiling = tiling or plan(work, config)
+    if tiling.chunks_in(Home.REGISTERS):
+        passes = schedule([*per_row.values()], writes, online=False)
+    return Program(tiling, nodes, passes, per_row, inputs, outputs)
+
+
+def launch(
+    fusion: Fusion, arrays: Mapping[str, Array], program: Program, interpret: bool
+) -> dict[str, Array]:
+    """Run a fusion of matrices over the rows that fill tiles; later rows are left unwritten."""
+    tiling, dtype = program.tiling, fusion.dtype(arrays)
+    operands = {name: stored(array, program.inputs[name], tiling) for name, array in arrays.items()}
+    scratch = {
+        name: ((tiling.chunks_in(Home.SHARED) * tiling.chunk,), operands[name].dtype)
+        for name in program.staged()
+    }
+    # An error of 1e-6 vanishes beside that of 16 bits, and float32 leaves time for exact functions.
+    approximate = _is_narrow(fusion, arrays) and can_approximate(program.nodes)
+    arithmetic = Arithmetic(Tile(tiling, interpret), approximate)
 
     def jaxops_kernel(*refs: Any) -> None:
         remaining = iter(refs)
-        named = [{name: next(remaining) for name in n} for n in (types, fusion.outputs, scratch)]
-        _Block(fusion, passes, types, dtype, tiling, interpret, *named).run()
+        named = [{name: next(remaining) for name in n} for n in (arrays, fusion.outputs, scratch)]
+        Block(program, arithmetic, *named).run()
 
-    outputs = [allocate(output, dtype, tiling) for output in fusion.outputs.values()]
-    kernel = call_kernel(jaxops_kernel, outputs, _GRID, tiling.blocks, interpret, scratch.values())
+    reads_its_writes = bool(scratch) or (tiling.groups > 0 and not tiling.prefetches)
+    kernel = call_kernel(
+        jaxops_kernel,
+        [allocate(o, program.outputs[name], dtype, tiling) for name, o in fusion.outputs.items()],
+        tiling.blocks,
+        interpret,
+        scratch.values(),
+        approx_math=approximate,
+        unsafe_no_auto_barriers=not reads_its_writes,
+        reduction_scratch_bytes=REDUCTION_BYTES,
+    )
     # A profile, or a count of bytes in the HLO, cannot otherwise see inside the kernel.
-    with jax.named_scope(f"rereads_{tiling.reread_bytes}"):
+    with jax.named_scope(f"rereads_{_reread_bytes(program, work_of(fusion, arrays))}"):
         buffers = kernel(*operands.values())
-    pairs = zip(fusion.outputs.items(), buffers, strict=True)
-    return {name: finish(output, buffer, tiling) for (name, output), buffer in pairs}
+    return {
+        name: finish(output, program.outputs[name], buffer, tiling)
+        for (name, output), buffer in zip(fusion.outputs.items(), buffers, strict=True)
+    }
 
 
-@dataclass(frozen=True)
-class _Block:
-    """The work of one block of threads."""
-
-    fusion: Fusion
-    reductions: list[tuple[Reduction, int]]
-    types: Mapping[str, jax.ShapeDtypeStruct]
-    dtype: Any
-    tiling: Tiling
-    interpret: bool
-    inputs: Mapping[str, Any]
-    outputs: Mapping[str, Any]
-    shared: Mapping[str, Any]
-
-    def run(self) -> None:
-        count, block = self.tiling.tiles_per_block, lax.axis_index(_GRID)
-        held = [s for s in self.tiling.segments if s.repeats == 1]
-        sums = {
-            (name, s.start + s.skip): self.tile(s).spread(jnp.zeros((), self.dtype))
-            for name in self.outputs_of(Extent.COLUMN)
-            for s in held
-        }
-
-        def step(position: Any, sums: ColumnSums) -> ColumnSums:
-            return _Rows(self, block, position).run(sums)
-
-        sums = step(0, sums) if count == 1 else lax.fori_loop(0, count, step, sums)
-        for name in self.outputs_of(Extent.COLUMN):
-            for s in held:
-                index = self.partial_index(block, s, s.start)
-                self.tile(s).store(self.outputs[name], index, sums[name, s.start + s.skip])
-
-    def tile(self, segment: Segment) -> Tile:
-        return Tile(self.tiling, segment.width, self.interpret)
-
-    def outputs_of(self, *extents: Extent) -> list[str]:
-        return [n for n, o in self.fusion.outputs.items() if extent(o, self.tiling) in extents]
-
-    def partial_index(self, block: Array, segment: Segment, start: Any) -> tuple[Any, ...]:
-        # A segment that overlaps its neighbour gets columns of its own, past the others.
-        return block, ..., jax.ds(start + segment.skip, segment.width)
+def _is_narrow(fusion: Fusion, arrays: Values) -> bool:
+    """Whether it reads a 16-bit matrix, and writes no wider one."""
+    shape = fusion.shape(arrays)
+    inputs, outputs = (
+        [part.dtype.itemsize for part in parts.values() if part.shape == shape and is_float(part)]
+        for parts in (arrays, fusion.outputs)
+    )
+    return 2 in inputs and set(outputs) <= {2}
 
 
-class _Rows:
-    """The passes over one tile's rows."""
-
-    def __init__(self, block: _Block, block_index: Array, position: Any) -> None:
-        self.block, self.block_index, self.position = block, block_index, position
-        tiling = block.tiling
-        self.number = block_index * tiling.tiles_per_block + position
-        self.rows = (
-            self.number
-            if tiling.tile_rows == 1
-            else jax.ds(self.number * tiling.tile_rows, tiling.tile_rows)
-        )
-        self.known: list[list[Array]] = []
-        self.in_registers: dict[Segment, dict[str, Array]] = {}
-
-    def run(self, column_sums: ColumnSums) -> ColumnSums:
-        for reduction in self.block.reductions:
-            self.known.append(self._reduce(*reduction, self._pending_terms))
-        summed = self.block.outputs_of(Extent.ROW, Extent.SCALAR)
-        column_sums = dict(column_sums)
-
-        def write(segment: Segment, start: Any) -> tuple[Array, ...]:
-            results = dict(self._evaluate(segment, start))
-            for name in self.block.fusion.row_values:  # summed below, so counted only once
-                is_first = self.block.tile(segment).index() + start == 0
-                results[name] = jnp.where(is_first, results[name], 0)
-            self._write(segment, start, results, column_sums)
-            return tuple(results[name] for name in summed)
-
-        tile = self.block.tile(self.block.tiling.segments[0])
-        for name, total in zip(summed, self._reduce(SUM, len(summed), write), strict=True):
-            index = self.number if tile.is_vector else self.rows
-            tile.store(self.block.outputs[name], (index,), total)
-        return column_sums
-
-    def _pending_terms(self, segment: Segment, start: Any) -> tuple[Array, ...]:
-        try:
-            self._evaluate(segment, start)
-        except Pending as pending:
-            return pending.terms
-        raise AssertionError("a formula must ask for the same reductions on every tile")
-
-    def _reduce(
-        self, reduction: Reduction, count: int, terms: Callable[[Segment, Any], tuple[Array, ...]]
-    ) -> list[Array]:
-        """One pass: reduce each of ``count`` terms along the rows."""
-        totals: list[Array] = []
-        for segment in self.block.tiling.segments:
-            partial = [
-                reduction.reduce(t, axis=-1)
-                for t in self._accumulate(reduction, count, terms, segment)
-            ]
-            totals = list(map(reduction.combine, totals, partial)) if totals else partial
-        return totals
-
-    def _accumulate(
-        self,
-        reduction: Reduction,
-        count: int,
-        terms: Callable[[Segment, Any], tuple[Array, ...]],
-        segment: Segment,
-    ) -> list[Array]:
-        tile = self.block.tile(segment)
-        if segment.repeats == 1:
-            found = list(terms(segment, segment.start))
-            if segment.skip:
-                return [
-                    jnp.where(tile.index() < segment.skip, reduction.identity, t) for t in found
-                ]
-            return found
-
-        def step(repeat: Array, totals: list[Array]) -> list[Array]:
-            return list(
-                map(
-                    reduction.combine,
-                    totals,
-                    terms(segment, segment.start + repeat * segment.width),
-                )
-            )
-
-        identity = tile.spread(jnp.full((), reduction.identity, self.block.dtype))
-        return lax.fori_loop(0, segment.repeats, step, [identity] * count)
-
-    def _evaluate(self, segment: Segment, start: Any) -> Mapping[str, Array]:
-        block, tile = self.block, self.block.tile(segment)
-        if segment.repeats > 1:
-            values = self._load(segment, start)
-        elif segment in self.in_registers:
-            values = self.in_registers[segment]
-        else:
-            values = self.in_registers[segment] = self._load(segment, start)
-        return block.fusion.formula(TileBackend(tile, start, list(self.known)), **values)
-
-    def _load(self, segment: Segment, start: Any) -> dict[str, Array]:
-        block, tile = self.block, self.block.tile(segment)
-        constants = block.fusion.constants.items()
-        values = {name: tile.spread(jnp.full((), value, block.dtype)) for name, value in constants}
-        for name, ref in block.inputs.items():
-            kind = block.types[name]
-            where, axis = {
-                Extent.WHOLE: (self._index(segment, start), None),
-                Extent.ROW: ((self.rows,), 0),
-                Extent.COLUMN: ((jax.ds(start, segment.width),), 1),
-                Extent.SCALAR: ((0,), None),
-            }[extent(kind, block.tiling)]
-            shared = block.shared.get(name) if segment.shared else None
-            columns = (jax.ds(start, segment.width),)
-            if shared is not None and self.known:
-                value = tile.load(shared, columns)
-            else:
-                value = tile.load(ref, where, axis)
-                if shared is not None:
-                    shared[columns] = value
-            value = tile.spread(value.astype(block.dtype) if is_float(kind) else value, axis or 0)
-            values[name] = value != 0 if kind.dtype == jnp.bool_ else value
-        return values
-
-    def _index(self, segment: Segment, start: Any) -> tuple[Any, ...]:
-        return (self.rows,) if self.block.tiling.run else (self.rows, jax.ds(start, segment.width))
-
-    def _write(
-        self, segment: Segment, start: Any, results: Mapping[str, Array], column_sums: ColumnSums
-    ) -> None:
-        block, tile = self.block, self.block.tile(segment)
-        for name in block.outputs_of(Extent.WHOLE):
-            # Where segments overlap, two threads store the same value.
-            tile.store(block.outputs[name], self._index(segment, start), results[name])
-        for name in block.outputs_of(Extent.COLUMN):
-            if segment.repeats == 1:
-                column_sums[name, segment.start + segment.skip] += results[name]
-                continue
-            # Too many sums for registers: each thread adds to memory that only it touches.
-            index = block.partial_index(self.block_index, segment, start)
-            total = results[name]
-            if block.tiling.tiles_per_block > 1:
-                total += jnp.where(self.position == 0, 0, tile.load(block.outputs[name], index))
-            tile.store(block.outputs[name], index, total)
+def _reread_bytes(program: Program, work: Work) -> int:
+    """What later passes and tiles find neither on the SM nor in the L2 cache."""
+    tiling = program.tiling
+    far = (
+        tiling.chunks_in(Home.GLOBAL) * tiling.chunk * sum(work.inputs) * (len(program.passes) > 1)
+    )
+    sums = 0 if tiling.prefetches else 4 * tiling.span * work.column_sums
+    # With their shared memory full, three blocks share each of 132 SMs.
+    resident_rows = min(tiling.blocks, 3 * 132) * THREADS // tiling.threads_per_row
+    if resident_rows * (far + sums) <= _L2_BYTES:
+        return 0
+    return ((len(program.passes) - 1) * far + 2 * sums) * tiling.covered_rows

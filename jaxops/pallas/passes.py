@@ -1,96 +1,72 @@
-"""Splits a formula into passes over a row, one for each reduction.
+"""Schedules a formula's graph as passes over a row."""
 
-The formula is traced once per pass. The backend answers the reductions that it already knows, and
-stops the trace at the first that it does not.
-"""
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import functools
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
-from jax import Array
-
-from jaxops._formula.fusion import Fusion, KernelBackend, XlaBackend, evaluate
-from jaxops.pallas.tiles import Tile
+from jaxops._formula.graph import REDUCTIONS, Node, ancestors
 
 
-class Reduction(NamedTuple):
-    combine: Callable[[Array, Array], Array]
-    reduce: Callable[..., Array]
-    identity: float
+class Exponential(NamedTuple):
+    """The term ``exp(exponent - shift)``, where ``shift`` follows from the maximum ``peak``."""
+
+    exponent: Node
+    shift: Node
+    peak: Node
 
 
-SUM = Reduction(jnp.add, jnp.sum, 0.0)
-_MAX = Reduction(jnp.maximum, jnp.max, -jnp.inf)
+class Pass(NamedTuple):
+    """One trip along a row.
+
+    Attributes:
+        reductions: the sums and maxima that it takes.
+        online: the sums that it takes together with their maximum, rescaling them whenever that
+            rises. This is from Milakov and Gimelshein, "Online normalizer calculation for softmax".
+        writes: by output, the terms that it stores or adds to a column's sum.
+    """
+
+    reductions: tuple[Node, ...]
+    online: Mapping[Node, Exponential]
+    writes: Mapping[str, Node]
+
+    def loads(self) -> list[Node]:
+        """The inputs that it reads along the row."""
+        terms = [
+            *(node.operands[0] for node in (*self.reductions, *self.online)),
+            *self.writes.values(),
+        ]
+        needed = ancestors(terms, stop=lambda node: not node.varies)
+        return [node for node in needed if node.kind == "load" and node.varies]
 
 
-class Pending(Exception):
-    """The formula has asked for a reduction that needs another pass."""
+def schedule(per_row: list[Node], writes: Mapping[str, Node], online: bool) -> list[Pass]:
+    """The fewest passes that give the values ``per_row`` and do the ``writes``.
 
-    def __init__(self, reduction: Reduction, terms: tuple[Array, ...]) -> None:
-        self.reduction, self.terms = reduction, terms
-
-
-@dataclass
-class TileBackend(KernelBackend):
-    tile: Tile
-    start: Any
-    known: list[list[Array]]
-
-    @property
-    def count(self) -> int:
-        return self.tile.tiling.width
-
-    @property
-    def index(self) -> Array:
-        return self.tile.index() + self.start
-
-    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
-        return self._answer(SUM, terms)
-
-    def max(self, term: Array, at_least: float = -math.inf) -> Array:
-        (peak,) = self._answer(_MAX, (term,))
-        return peak if at_least == -math.inf else jnp.maximum(peak, at_least)
-
-    def power(self, base: Array, exponent: Array) -> Array:
-        """Mosaic has no ``pow``. The relative error grows with ``|exponent * log(base)|``."""
-        base, exponent = (v.astype(jnp.result_type(base, exponent)) for v in (base, exponent))
-        magnitude = jnp.where(exponent == 0, 1, jnp.exp(exponent * jnp.log(jnp.abs(base))))
-        whole, odd = jnp.round(exponent) == exponent, jnp.round(exponent / 2) != exponent / 2
-        negative = jnp.where(whole, jnp.where(odd, -magnitude, magnitude), jnp.nan)
-        return jnp.where(base < 0, negative, magnitude)
-
-    def _answer(self, reduction: Reduction, terms: tuple[Array, ...]) -> tuple[Array, ...]:
-        if not self.known:
-            raise Pending(reduction, terms)
-        return tuple(map(self.tile.spread, self.known.pop(0)))
+    Without ``online``, a sum waits for its maximum, which costs less for a row in registers.
+    """
+    nodes = ancestors([*per_row, *writes.values()])
+    merged = {node: found for node in nodes if online and (found := _exponential(node))}
+    known_after: dict[Node, int] = {}
+    for node in nodes:
+        passes = max((known_after[operand] for operand in node.operands), default=0)
+        known_after[node] = passes + (node.kind in REDUCTIONS and node not in merged)
+    writing = 1 + max((known_after[node] for node in writes.values()), default=-1)
+    result = []
+    for number in range(1, max([writing, *known_after.values()]) + 1):
+        taken = [n for n in nodes if n.kind in REDUCTIONS and known_after[n] == number]
+        result.append(
+            Pass(
+                tuple(node for node in taken if node not in merged),
+                {node: merged[node] for node in taken if node in merged},
+                writes if number == writing else {},
+            )
+        )
+    return result
 
 
-@dataclass(frozen=True)
-class _Recorder(KernelBackend, XlaBackend):
-    """Notes the reductions that a formula asks for."""
-
-    found: list[tuple[Reduction, int]] = field(default_factory=list)
-
-    def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
-        self.found.append((SUM, len(terms)))
-        return XlaBackend.sum(self, *terms)
-
-    def max(self, term: Array, at_least: float = -math.inf) -> Array:
-        self.found.append((_MAX, 1))
-        return super().max(term)
-
-
-def reductions(fusion: Fusion, arrays: Mapping[str, Array]) -> list[tuple[Reduction, int]]:
-    """The kind and the number of terms of each reduction in the formula."""
-    found: list[tuple[Reduction, int]] = []
-
-    def formula(backend: Any, **values: Array) -> Mapping[str, Array]:
-        return fusion.formula(_Recorder(backend.shape, backend.axes, found=found), **values)
-
-    jax.eval_shape(functools.partial(evaluate, replace(fusion, formula=formula)), arrays)
-    return found
+def _exponential(node: Node) -> Exponential | None:
+    match node:
+        case Node("row_sum", operands=[Node("exp", operands=[Node("sub", operands=[x, shift])])]):
+            sources = [n for n in ancestors([shift]) if n.kind in REDUCTIONS]
+            if not shift.varies and x.round == 0 and [n.kind for n in sources] == ["row_max"]:
+                return Exponential(x, shift, sources[0])
+    return None

@@ -1,4 +1,4 @@
-"""Moves the tiles of a matrix between memory and registers."""
+"""Moves the chunks of a tile between memory and registers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +12,13 @@ from jaxops.pallas.tiling import THREADS, WARP, Tiling
 
 @dataclass(frozen=True)
 class Tile:
-    """``width`` columns of the rows that a block works on together.
+    """The shapes and layouts of a chunk, and of a value per row.
 
-    It is a vector where the whole block works on one row. Layouts only tell the compiler which
-    thread holds which element, so the interpreter goes without them.
+    Where the whole block works on one row, these are a vector and a scalar. Layouts only tell the
+    compiler which thread holds which element, so the interpreter goes without them.
     """
 
     tiling: Tiling
-    width: int
     interpret: bool
 
     @property
@@ -28,7 +27,9 @@ class Tile:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.width,) if self.is_vector else (self.tiling.tile_rows, self.width)
+        return (
+            (self.tiling.chunk,) if self.is_vector else (self.tiling.tile_rows, self.tiling.chunk)
+        )
 
     @property
     def layout(self) -> Any:
@@ -45,14 +46,21 @@ class Tile:
         return compat.mosaic().broadcasted_iota(jnp.int32, self.shape, axis, layout=self.layout)
 
     def spread(self, value: Array, axis: int = 0) -> Array:
-        """Fill the tile with a scalar, or with a vector that lies along ``axis``."""
+        """Fill a chunk with a scalar, or with a vector that lies along ``axis``."""
         if value.shape == self.shape:
             return value
-        tile = lax.broadcast_in_dim(value, self.shape, (axis,) * value.ndim)
-        return tile if self.interpret else compat.mosaic().layout_cast(tile, self.layout)
+        chunk = lax.broadcast_in_dim(value, self.shape, (axis,) * value.ndim)
+        return chunk if self.interpret else compat.mosaic().layout_cast(chunk, self.layout)
+
+    def per_row(self, value: Array) -> Array:
+        """Give each row a scalar."""
+        if value.shape == self.shape[:-1]:
+            return value
+        rows = lax.broadcast(value, self.shape[:-1])
+        return rows if self.interpret else compat.mosaic().layout_cast(rows, self.layout.reduce(1))
 
     def load(self, ref: Any, index: tuple[Any, ...], axis: int | None = None) -> Array:
-        """Load a whole tile or a scalar, or a vector that lies along ``axis``."""
+        """Load a whole chunk or a scalar, or a vector that lies along ``axis``."""
         if self.interpret or not ref.at[index].shape:
             return ref[index]
         layout = self.layout if axis is None or self.is_vector else self.layout.reduce(1 - axis)

@@ -1,36 +1,63 @@
-"""How the rows of a matrix are shared out among blocks and threads."""
+"""How the rows of a matrix are shared out among blocks and threads.
 
+A block works on a tile: one row, or a few narrow ones. It goes along the tile in chunks, each one
+load per thread and array.
+"""
+
+import enum
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from jaxops._base.dtypes import is_float
-from jaxops._formula.fusion import Fusion, Values
+from jaxops._formula.fusion import Unservable
 from jaxops.pallas.config import Config
 
 THREADS = 128  # A block is one warpgroup.
 WARP = 32
 VECTOR_BYTES = 16  # This is the widest load.
-
-
-class Unservable(ValueError):
-    """No kernel fits; the message says what one would need."""
+REGISTERS_PER_CORE = 2**16
+_INDICES = 2**31
+_REGISTERS = 255  # A thread has this many.
+_SPARE_REGISTERS = 64  # Addresses and the steps of a formula take about this many.
+_MOST_LOADS = 48  # A step has this many. Each takes a register, however narrow it is.
+_LEAST_BYTES_PER_THREAD = 48  # With fewer, an SM runs out of threads before its loads add up.
+_ROWS_PER_PARTIAL_SUM = 16  # This keeps a column's partial sums small beside the matrix.
 
 
 def check_indexable(*counts: int) -> None:
     """An index along one axis has 32 bits. The offsets made from several have 64."""
-    if max(counts) >= 2**31:
+    if max(counts) >= _INDICES:
         raise Unservable(f"needs fewer than 2**31 rows, columns and blocks; got {max(counts)}")
 
 
-@dataclass(frozen=True)
-class Segment:
-    """``repeats`` consecutive runs of ``width`` columns. The first ``skip`` belong to another."""
+class Work(NamedTuple):
+    """What the plan of a launch depends on."""
 
-    start: int
+    rows: int
     width: int
-    repeats: int = 1
-    skip: int = 0
-    shared: bool = False  # It stays in shared memory between passes.
+    itemsize: int  # This is of the narrowest float that is loaded or stored along a row.
+    inputs: tuple[int, ...] = ()  # These are the itemsizes of the inputs with a value per element.
+    columns: tuple[int, ...] = ()  # And these are of the inputs with a value per column.
+    column_sums: int = 0
+    reduces_rows: bool = True
+    revisits: bool = True  # It takes more than one pass over a row.
+
+
+class Home(enum.Enum):
+    """Where the passes after the first find a part of a row."""
+
+    REGISTERS = enum.auto()
+    SHARED = enum.auto()
+    GLOBAL = enum.auto()
+
+
+class Segment(NamedTuple):
+    """A loop of ``repeats`` steps, each over ``chunks`` chunks, from the chunk ``first``."""
+
+    first: int
+    chunks: int
+    repeats: int
+    home: Home
 
 
 @dataclass(frozen=True)
@@ -39,100 +66,151 @@ class Tiling:
     width: int
     threads_per_row: int
     vector: int  # A thread loads this many consecutive elements at once.
-    segments: tuple[Segment, ...]
-    tiles_per_block: int = 1
+    segments: tuple[Segment, ...] = ()
+    strips: int = 1  # A row is cut into this many parts, which go to different blocks.
+    groups: int = 0  # If set, this many blocks per strip persist, and take the tiles in turn.
+    prefetches: bool = False  # A block loads its next tile while it works on the present one.
     run: int = 0  # If set, the matrix is one column, and a tile is a run of this many elements.
-    reread_bytes: int = 0  # Later passes find these neither in shared memory nor in the L2 cache.
 
     @classmethod
     def flat(cls, size: int, run: int) -> "Tiling":
-        return cls(size, 1, THREADS, min(8, run // THREADS), (Segment(0, run),), run=run)
+        vector = min(8, run // THREADS)
+        segment = Segment(0, run // (THREADS * vector), 1, Home.REGISTERS)
+        return cls(size, 1, THREADS, vector, (segment,), run=run)
+
+    @property
+    def chunk(self) -> int:
+        return self.threads_per_row * self.vector
+
+    @property
+    def span(self) -> int:
+        """The columns of one tile."""
+        return self.run or self.width // self.strips
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.span // self.chunk)
+
+    @property
+    def overlap(self) -> int:
+        """There is no masked load, so the last chunk starts with this many columns of another."""
+        return -self.span % self.chunk
 
     @property
     def tile_rows(self) -> int:
         return self.run or THREADS // self.threads_per_row
 
     @property
-    def blocks(self) -> int:
-        return self.rows // (self.tile_rows * self.tiles_per_block)
+    def tiles(self) -> int:
+        return self.rows // self.tile_rows
 
     @property
     def covered_rows(self) -> int:
-        return self.blocks * self.tile_rows * self.tiles_per_block
+        return self.tiles * self.tile_rows
+
+    @property
+    def blocks(self) -> int:
+        return (self.groups or self.tiles) * self.strips
+
+    def chunks_in(self, home: Home) -> int:
+        return sum(s.chunks * s.repeats for s in self.segments if s.home is home)
 
 
-def plan(fusion: Fusion, arrays: Values, passes: int, config: Config) -> Tiling:
-    rows, width = fusion.shape(arrays)
-    wide = [array for array in arrays.values() if array.shape[1] == width]
-    column_sums = [o for o in fusion.outputs.values() if o.shape[0] == 1 < rows and o.shape[1] > 1]
-    narrowest = min(p.dtype.itemsize for p in (*wide, *fusion.outputs.values()) if is_float(p))
-    live_arrays = len(wide) + len(column_sums)
-    tiling = plan_rows(rows, width, narrowest, config, live_arrays)
-    if column_sums and tiling.blocks < config.min_blocks * config.rows_per_partial_sum:
-        # Each row of a tile has partial sums of its own, so with few rows take them one by one.
-        tiling = plan_rows(rows, width, narrowest, config, live_arrays, share_blocks=False)
-    if column_sums:
-        most = min(config.rows_per_partial_sum, tiling.blocks // config.min_blocks)
-        tiling = replace(tiling, tiles_per_block=max(most, 1))
-
-    streamed, *others = tiling.segments
-    if streamed.repeats == 1:
-        return tiling
-    # Per row, the bytes that a block comes back to, and how often it moves them again.
-    partial_sums = 4 * width * len(column_sums) if tiling.tiles_per_block > 1 else 0
-    revisited, again = partial_sums, 2 * partial_sums
-    if passes > 1:
-        step_bytes = streamed.width * sum(a.dtype.itemsize for a in wide if a.shape[0] == rows)
-        held = min(streamed.repeats, config.shared_memory_bytes // step_bytes)
-        if streamed.repeats - held == 1:
-            held -= 1  # A segment of a single step would count as held in registers.
-        segments = [replace(streamed, repeats=held, shared=True)]
-        if rest := streamed.repeats - held:
-            segments.append(Segment(held * streamed.width, streamed.width, rest))
-        tiling = replace(tiling, segments=(*segments, *others))
-        revisited, again = revisited + rest * step_bytes, again + (passes - 1) * rest * step_bytes
-    # Either way an SM runs one block: its shared memory is full, or there are no more blocks.
-    cached = min(tiling.blocks, config.min_blocks) * revisited <= config.l2_bytes
-    return replace(tiling, reread_bytes=0 if cached else again * tiling.covered_rows)
+def plan(work: Work, config: Config) -> Tiling:
+    check_indexable(work.rows, work.width)
+    tiling = _share_threads(work, config)
+    if work.column_sums:
+        return _persistent(tiling, work, config)
+    if tiling.tile_rows > 1 or tiling.chunks * tiling.vector <= config.register_values:
+        return _unrolled(tiling, Home.REGISTERS)
+    return _streamed(tiling, work, config)
 
 
-def plan_rows(
-    rows: int,
-    width: int,
-    itemsize: int,
-    config: Config,
-    live_arrays: int = 2,
-    share_blocks: bool = True,
-) -> Tiling:
-    check_indexable(rows, width)
+def keeps_memory_busy(work: Work, config: Config) -> bool:
+    """Whether the launch has enough loads under way to be used without being asked for."""
+    if max(work.rows, work.width) >= _INDICES:
+        return False
+    tiling = plan(work, config)
+    if work.column_sums:
+        return tiling.prefetches
+    # A load that does not fill its register leaves too few for inputs with a value per column.
+    return not work.columns or tiling.vector * work.itemsize >= 4
+
+
+def _share_threads(work: Work, config: Config) -> Tiling:
+    """Chooses the strips, the threads per row and the width of a load."""
+    strips = 1
+    if not work.reduces_rows and work.width % THREADS == 0:
+        strips = work.width // math.gcd(work.width, config.block_elements)
+    span = work.width // strips
     # A load must be aligned, and every row starts a multiple of the width into the array.
-    vector = math.gcd(width, VECTOR_BYTES // itemsize)
-    budget = config.register_values // max(live_arrays, 2)
+    vector = math.gcd(span, VECTOR_BYTES // work.itemsize)
 
-    # Rows that one warp can hold share a block; their sums then need no shared memory.
-    threads = min(WARP, 2 ** ((width // vector).bit_length() - 1))
-    share_blocks &= width <= WARP * min(budget, 32) and rows >= THREADS // threads
-    if width >= THREADS and not share_blocks:
-        threads = THREADS
-        while threads * vector > width:
-            vector //= 2
+    def with_threads(threads: int) -> Tiling:
+        tiling = Tiling(work.rows, work.width, threads, vector, strips=strips)
+        # Narrower loads cost less than reading a large part of the row twice.
+        while tiling.vector > 1 and (tiling.chunk > span or tiling.overlap > span // 4):
+            tiling = replace(tiling, vector=tiling.vector // 2)
+        return tiling
 
-    # Every load has an address register of its own, so narrow ones leave room for fewer values.
-    in_registers = width <= threads * min(budget, config.loads * vector)
-    step = min(config.stream_values // (2 if live_arrays > 3 else 1), config.loads // 2 * vector)
-    segments = _segments(width, threads * vector, None if in_registers else threads * step)
-    return Tiling(rows, width, threads, vector, segments)
+    # Rows that a warp can hold share a block; their sums then need no shared memory.
+    lanes = min(WARP, span // vector)
+    fits = span <= WARP * (config.register_values if work.reduces_rows else 8)
+    if work.reduces_rows and work.inputs and not work.column_sums:
+        fed_threads = span * sum(work.inputs) // _LEAST_BYTES_PER_THREAD
+        lanes, fits = min(lanes, max(fed_threads, 8)), fits or fed_threads < THREADS
+    narrow = with_threads(2 ** (lanes.bit_length() - 1))
+    if work.column_sums:
+        fits &= _registers(narrow, work, Home.REGISTERS) <= _REGISTERS
+    return narrow if span < THREADS or (fits and narrow.tiles) else with_threads(THREADS)
 
 
-def _segments(width: int, unit: int, run: int | None) -> tuple[Segment, ...]:
-    """Cover ``width`` columns in multiples of ``unit``, with a loop over ``run`` if given."""
-    segments, done = [], 0
-    if run is not None and width >= run:
-        segments.append(Segment(0, run, width // run))
-        done = width // run * run
-    if whole := (width - done) // unit * unit:
-        segments.append(Segment(done, whole))
-    if ragged := width % unit:
-        # There is no masked load, so the last columns are read with some that came before.
-        segments.append(Segment(width - unit, unit, skip=unit - ragged))
-    return tuple(segments)
+def _unrolled(tiling: Tiling, home: Home) -> Tiling:
+    return replace(tiling, segments=(Segment(0, tiling.chunks, 1, home),))
+
+
+def _streamed(tiling: Tiling, work: Work, config: Config) -> Tiling:
+    """A loop along the row. As much as fits waits in shared memory for the later passes."""
+    load_bytes = tiling.vector * max(sum(work.inputs), 1)
+    step = max(min(config.step_bytes // load_bytes, _MOST_LOADS // max(len(work.inputs), 1)), 1)
+    room = config.shared_memory_bytes // (THREADS * load_bytes) if work.revisits else 0
+    held = (
+        0
+        if tiling.tile_rows > 1
+        else tiling.chunks
+        if tiling.chunks <= room
+        else room // step * step
+    )
+    segments = []
+    for first, count, home in ((0, held, Home.SHARED), (held, tiling.chunks - held, Home.GLOBAL)):
+        # A last chunk that overlaps needs a mask, and so stays outside the loop.
+        repeats = max(count - (tiling.overlap > 0 and first + count == tiling.chunks), 0) // step
+        segments.append(Segment(first, step, repeats, home))
+        segments.append(Segment(first + step * repeats, count - step * repeats, 1, home))
+    return replace(tiling, segments=tuple(s for s in segments if s.chunks and s.repeats))
+
+
+def _persistent(tiling: Tiling, work: Work, config: Config) -> Tiling:
+    """A few blocks per SM take all the tiles, so that few partial sums are left to add up."""
+    staged_bytes = tiling.chunks * tiling.chunk * sum(work.inputs + work.columns)
+    can_stage = tiling.tile_rows == 1 and staged_bytes <= config.shared_memory_bytes
+    homes = [Home.REGISTERS, Home.SHARED] if can_stage else [Home.REGISTERS]
+    home = next((home for home in homes if _registers(tiling, work, home) <= _REGISTERS), None)
+    if home is None:
+        tiling, per_core = _streamed(tiling, work, config), 1
+    else:
+        tiling = replace(_unrolled(tiling, home), prefetches=True)
+        # The compiler may take more registers, and a block that is not resident starts late.
+        registers = math.ceil(1.1 * _registers(tiling, work, home))
+        per_core = max(REGISTERS_PER_CORE // (THREADS * registers), 2)
+    resident = config.cores * min(per_core, config.persistent_blocks) // tiling.strips
+    worthwhile = max(tiling.tiles // _ROWS_PER_PARTIAL_SUM, config.cores // tiling.strips)
+    return replace(tiling, groups=max(min(resident, worthwhile, tiling.tiles), 1))
+
+
+def _registers(tiling: Tiling, work: Work, home: Home) -> int:
+    """An estimate for a thread that sums columns and prefetches."""
+    prefetched = sum(max(tiling.vector * itemsize // 4, 1) for itemsize in work.inputs)
+    held = len(work.inputs + work.columns) if home is Home.REGISTERS else 0
+    per_chunk = prefetched + tiling.vector * (work.column_sums + held)
+    return _SPARE_REGISTERS + tiling.chunks * per_chunk

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.test_util import check_grads
 
-from jaxops._dispatch.run import interpret_forward
+from jaxops._dispatch.run import force_forward
 from jaxops.testing._subject import (
     Arguments,
     Function,
@@ -41,7 +41,7 @@ def compare(subject: Subject, dtype: Any) -> None:
         lambda leaf: random.uniform(-1, 1, leaf.shape).astype(dtype),
         jax.eval_shape(subject.function, *args),
     )
-    with interpret_forward(True):
+    with force_forward(True):
         got = _pull_back(subject, subject.function, args, cotangent)
     for position, gradient in got["gradient"].items():
         if gradient.dtype != dtype:

@@ -198,7 +198,7 @@ def _declare(function: Formula, value: Formula, **record: Any) -> Op:
             check_broadcasts_to(function.__name__, "where", where, x.shape)
 
     # Up to 16,384 columns, XLA makes one kernel of the forward pass itself.
-    kernels = GpuKernels(range(16384 + 1, 2**31), WIDE_ROWS, reduces_rows=True)
+    kernels = GpuKernels(range(16384 + 1, 2**31), WIDE_ROWS, has_triton=True)
     masked = {"x": Draw(("batch", "features", 3)), "where": Draw(("features", 3), kind="bool")}
     op = Op(
         function,

@@ -7,10 +7,12 @@ import pytest
 
 import jaxops
 from jaxops._base.options import parse_implementation
-from jaxops._dispatch.choice import Problem, Request, choose
+from jaxops._dispatch.choice import Request, choose
 from jaxops._dispatch.devices import Device, describe
+from jaxops._dispatch.problem import Problem
 from jaxops._report import compiler
 from jaxops._report.compiler import devices, lower_for
+from jaxops.pallas.tiling import Work
 from jaxops.vjp.core.record import OPS
 
 X = jax.ShapeDtypeStruct((16, 256), jnp.float32)
@@ -110,7 +112,7 @@ def test_other_refusals_say_why_and_a_scope_falls_back(shape, axis, reason, gpu_
         assert "mosaic_gpu" not in lower_for("h100", softmax_gradient(axis=axis), x).as_text()
 
 
-def test_a_desktop_blackwell_is_asked_for_less_shared_memory(gpu_compiler, monkeypatch):
+def test_a_desktop_blackwell_has_the_shared_memory_for_a_kernel(gpu_compiler, monkeypatch):
     card = compiler._GPUS["h100"].replace("major: 9", "major: 12").replace("H100 80GB HBM3", "RTX")
     monkeypatch.setitem(compiler._GPUS, "sm120", card.replace("232448", "101376"))
     # Only lowered: on JAX 0.10 Mosaic keeps the first architecture it compiles for in a process.
@@ -120,7 +122,8 @@ def test_a_desktop_blackwell_is_asked_for_less_shared_memory(gpu_compiler, monke
     assert choose(request, "backward", ROWS).config.shared_memory_bytes < 101376
 
 
-ROWS = Problem((4096, 4096), np.dtype("float32"), row_width=4096)
+WORK = Work(4096, 4096, 4, (4, 4))
+ROWS = Problem((4096, 4096), np.dtype("float32"), row_width=4096, work=WORK)
 H100, A100, CPU = Device("H100", True, 90), Device("A100", True, 80), Device("cpu")
 
 
@@ -129,8 +132,15 @@ H100, A100, CPU = Device("H100", True, 90), Device("A100", True, 80), Device("cp
     [
         ("softmax", "backward", ROWS, H100, None, ("pallas", False)),
         ("softmax", "forward", ROWS, H100, None, ("xla", False)),
-        ("softmax", "backward", ROWS._replace(shape=(8, 4096)), H100, None, ("xla", False)),
-        ("softmax", "backward", ROWS._replace(needs_copies=True), H100, None, ("xla", False)),
+        (
+            "softmax",
+            "backward",
+            ROWS._replace(work=WORK._replace(rows=8)),
+            H100,
+            None,
+            ("xla", False),
+        ),
+        ("softmax", "backward", ROWS._replace(work=None), H100, None, ("xla", False)),
         (
             "softmax",
             "backward",
@@ -139,7 +149,6 @@ H100, A100, CPU = Device("H100", True, 90), Device("A100", True, 80), Device("cp
             None,
             ("xla", False),
         ),
-        ("softmax", "backward", ROWS, H100._replace(has_mosaic=False), None, ("xla", False)),
         ("softmax", "backward", ROWS, A100, "pallas", ("xla", False)),
         ("softmax", "backward", ROWS, A100, "triton", ("triton", False)),
         ("rms_norm", "forward", ROWS, A100, "triton", ("xla", False)),

@@ -48,7 +48,7 @@ def test_in_the_interpreter(name, check):
 def test_the_partitioning_of_a_compiled_kernel_sums_across_shards(name, monkeypatch):
     """The interpreter cannot run inside it, so each shard's formula stands in for the kernel."""
     monkeypatch.setattr(
-        transforms, "as_matrices", lambda fusion, arrays, _: evaluate(fusion, arrays)
+        transforms, "as_matrices", lambda fusion, arrays, choice: evaluate(fusion, arrays)
     )
     composable = transforms.composable
     monkeypatch.setattr(

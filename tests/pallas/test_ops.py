@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxops._base import compat
+from jaxops._dispatch.run import force_forward
 from jaxops._report.compiler import lower_for
 from jaxops.testing._catalogue import RAGGED, subject_for, variants
 from jaxops.testing._numerics import compare
@@ -30,7 +31,8 @@ each_kernel = pytest.mark.parametrize(
 @each_kernel
 def test_interprets_without_races(variant, dtype):
     subject = subject_for(*variant, "interpret", RAGGED)
-    assert subject_launches_kernel(subject, dtype)
+    with force_forward(True):
+        assert subject_launches_kernel(subject, dtype)
     compare(subject, dtype)
     assert not compat.interpreter_found_races()
 
@@ -46,7 +48,8 @@ def test_compiles_for_an_h100(variant, dtype, gpu_compiler):
         return jax.vjp(subject.of_floats(subject.function, args), *floats)[1](g)
 
     g = jax.eval_shape(subject.of_floats(subject.function, args), *floats)
-    assert "mosaic_gpu" in lower_for("h100", backward, args, g).compile().as_text()
+    with force_forward(True):
+        assert "mosaic_gpu" in lower_for("h100", backward, args, g).compile().as_text()
 
 
 @pytest.mark.gpu

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops._base import compat
-from jaxops._dispatch import choice
-from jaxops._dispatch.run import interpret_forward
+from jaxops._dispatch import backends, choice
+from jaxops._dispatch.run import force_forward
 from jaxops._report.compiler import lower_for
 from jaxops.pallas import tiling
 from jaxops.pallas.config import Config
@@ -33,24 +33,40 @@ def assert_agrees_with_stock(name, implementation, *args, in_kernel=True, **opti
     stock = functools.partial(OPS[name].stock, **options)
     ours = functools.partial(getattr(jaxops, name), **options, implementation=implementation)
     g = np.random.default_rng(1).normal(size=jax.eval_shape(stock, *args).shape)
-    with interpret_forward(True):
+    with force_forward(True):
         assert launches_kernel(ours, *args) == in_kernel
         got = pull_back(ours, *args, cotangent=g)
     assert_close(got, pull_back(stock, *args, cotangent=g), name)
     assert implementation == "pallas" or not compat.interpreter_found_races()
 
 
-@given(st.integers(1, 300), st.integers(1, 300_000), st.sampled_from([2, 4]), st.integers(1, 5))
+@given(
+    rows=st.integers(1, 5000),
+    width=st.integers(1, 3000)
+    | st.integers(1, 300_000)
+    | st.integers(1, 99).map(lambda n: 128 * n),
+    itemsize=st.sampled_from([2, 4]),
+    counts=st.tuples(st.integers(1, 3), st.integers(0, 2), st.integers(0, 2)),
+    reduces_rows=st.booleans(),
+)
 @settings(max_examples=300)
-def test_segments_cover_each_column_once_with_aligned_loads(rows, width, itemsize, arrays):
-    plan = tiling.plan_rows(rows, width, itemsize, Config(), arrays)
-    covered = np.zeros(width, int)
-    for s in plan.segments:
-        covered[s.start + s.skip : s.start + s.repeats * s.width] += 1
-        assert s.start >= 0 and s.start + s.repeats * s.width <= width
-        assert s.start % plan.vector == width % plan.vector == 0
-        assert s.width % (plan.threads_per_row * plan.vector) == 0
-    assert (covered == 1).all()
+def test_a_plan_covers_each_column_once_with_aligned_loads(
+    rows, width, itemsize, counts, reduces_rows
+):
+    inputs, columns, sums = counts
+    work = tiling.Work(
+        rows, width, itemsize, (itemsize,) * inputs, (4,) * columns, sums, reduces_rows
+    )
+    plan = tiling.plan(work, Config())
+    chunks = [s.first + i for s in plan.segments for i in range(s.chunks * s.repeats)]
+    assert chunks == list(range(plan.chunks))
+    assert plan.strips * (plan.chunks * plan.chunk - plan.overlap) == width
+    assert plan.overlap < plan.chunk <= plan.span
+    assert plan.span % plan.vector == plan.overlap % plan.vector == 0
+    assert not plan.overlap or plan.segments[-1].repeats == 1
+    assert plan.groups <= max(plan.tiles, 1)
+    staged = plan.chunks_in(tiling.Home.SHARED) * plan.chunk * sum(work.inputs)
+    assert staged <= Config().shared_memory_bytes
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
@@ -69,12 +85,39 @@ def test_a_row_that_outgrows_shared_memory(implementation, quick_compile):
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("shape", [(7, 5001), (27, 200)], ids=["streamed", "in registers"])
+@pytest.mark.parametrize(
+    ("shape", "home"),
+    [((27, 200), "REGISTERS"), ((7, 4100), "SHARED"), ((7, 20001), "GLOBAL")],
+    ids=str,
+)
 def test_a_block_sums_the_columns_of_several_tiles(
-    shape, implementation, monkeypatch, quick_compile
+    shape, home, implementation, monkeypatch, quick_compile
 ):
-    monkeypatch.setattr(choice, "PallasConfig", functools.partial(Config, min_blocks=2))
+    monkeypatch.setattr(choice, "untuned", lambda name, _: backends.Choice(name, Config(cores=2)))
+    plan = tiling.plan(tiling.Work(*shape, 4, (4, 4), (4,), 1), Config(cores=2))
+    assert plan.segments[-1].home.name == home and plan.groups < plan.tiles
     assert_agrees_with_stock("rms_norm", implementation, *normal(shape, shape[1]))
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_online_pass_keeps_the_limits_of_a_row(dtype, implementation, quick_compile):
+    (x,) = normal((7, 9000))
+    x[0, :8000], x[1], x[2, 8500], x[3, 17] = -np.inf, -np.inf, np.inf, np.nan
+    x[4] += np.linspace(-300, 300, 9000)
+    x[5], x[6, 4000:] = x[5] - 1e30, -1e30
+    x, labels = x.astype(dtype), np.int32([8999, 0, 8500, 1, 8990, 3, 5])
+    loss = functools.partial(jaxops.cross_entropy, labels=labels)
+    for function in (jaxops.softmax, jaxops.log_softmax, loss):
+        g = np.random.default_rng(1).normal(size=jax.eval_shape(function, x).shape)
+        with force_forward(True):
+            got, expected = (
+                pull_back(functools.partial(function, implementation=name), x, cotangent=g)
+                for name in (implementation, "xla")
+            )
+        for a, b in zip(got, expected, strict=True):
+            tolerance = max(2 * float(jnp.finfo(dtype).eps), 1e-5)
+            assert_near(a, np.asarray(b, np.float64), rtol=tolerance, atol=1e-4)
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)

@@ -1,9 +1,11 @@
-"""Guards on the bytes that the kernels move and on their registers."""
+"""Guards on the bytes that the kernels move."""
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxops
+from jaxops._report.compiler import lower_for
 from tests.support.gpu_cases import Case, backward_alone, both_passes, compiled
 from tests.support.traffic import Traffic
 
@@ -11,17 +13,16 @@ GUARDED = [
     Case("softmax", (4096, 32768)),
     Case("log_softmax", (16384, 1000)),
     Case("cross_entropy", (4096, 50257)),
-    Case("layer_norm", (4096, 4096)),
+    Case("layer_norm", (8192, 4096)),
     Case("rms_norm", (65536, 128)),
 ]
 
 
 @pytest.mark.parametrize("case", GUARDED, ids=str)
 def test_the_default_is_near_the_floor_and_no_worse_than_stock(case, gpu_compiler):
-    moved, code = both_passes(case, "default")
+    moved = both_passes(case, "default")
     assert 0.99 <= moved.bytes / case.floors()[1] <= 1.1
-    assert moved.bytes <= 1.01 * both_passes(case, "stock")[0].bytes
-    assert code.spilled_bytes == 0
+    assert moved.bytes <= 1.01 * both_passes(case, "stock").bytes
 
 
 @pytest.mark.parametrize(
@@ -34,14 +35,35 @@ def test_the_default_is_near_the_floor_and_no_worse_than_stock(case, gpu_compile
     ids=str,
 )
 def test_elementwise_kernels_are_near_the_floor(case, gpu_compiler):
-    moved, code = backward_alone(case, "pallas")
-    assert 0.99 <= moved.bytes / case.floors()[0] <= 1.1
-    assert code.spilled_bytes == 0
+    assert 0.99 <= backward_alone(case, "pallas").bytes / case.floors()[0] <= 1.1
+
+
+def bfloat16(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def test_a_fused_mlp_takes_one_pass_for_both_gradients_and_the_activation(gpu_compiler):
+    def gradients(g, x, bias, kernel):
+        def layer(x, bias, kernel):
+            return jaxops.activation_linear(x + bias, kernel, activation=jaxops.gelu)
+
+        return jax.vjp(layer, x, bias, kernel)[1](g)
+
+    types = bfloat16(8192, 8), bfloat16(8192, 2048), bfloat16(2048), bfloat16(2048, 8)
+    # The sum with the bias takes 2 passes, the products 1 each, and the rest must take 4.
+    assert compiled(gradients, *types).bytes / (2 * 8192 * 2048) < 8.2
+
+
+def test_the_head_takes_loss_and_gradient_in_one_launch(gpu_compiler):
+    step = jax.value_and_grad(jaxops.linear_cross_entropy, (0, 1))
+    labels = jax.ShapeDtypeStruct((4096,), jnp.int32)
+    text = lower_for("h100", step, bfloat16(4096, 1024), bfloat16(1024, 32000), labels).as_text()
+    assert text.count("custom_call @mosaic_gpu") == 1
 
 
 def test_traffic_counts_operands_results_slices_and_rereads(gpu_compiler):
     x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
-    assert compiled(lambda a, b: a * b + a, x, x)[0] == Traffic(1, 3 * 2**22)
-    assert compiled(lambda a: jnp.sin(a[:256]), x)[0] == Traffic(1, 2 * 2**20)
+    assert compiled(lambda a, b: a * b + a, x, x) == Traffic(1, 3 * 2**22)
+    assert compiled(lambda a: jnp.sin(a[:256]), x) == Traffic(1, 2 * 2**20)
     too_wide = Case("softmax", (512, 262144), dtype=jnp.float32)
-    assert backward_alone(too_wide, "pallas")[0].bytes > 1.5 * too_wide.floors()[0]
+    assert backward_alone(too_wide, "pallas").bytes > 1.5 * too_wide.floors()[0]

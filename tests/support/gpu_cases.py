@@ -15,14 +15,21 @@ import jax.numpy as jnp
 
 import jaxops
 from jaxops._base import compat
+from jaxops._dispatch import views
 from jaxops._dispatch.devices import available_kernel
 from jaxops._report.compiler import devices, lower_for
+from jaxops.pallas.buffers import work_of
 from jaxops.vjp.core.record import OPS
-from tests.support.traffic import MachineCode, Traffic, machine_code, traffic
+from tests.support.machine_code import Profile, profile
+from tests.support.traffic import Traffic, traffic
+
+_HEAD_WIDTH = 2048
 
 
 @dataclass(frozen=True)
 class Case:
+    """``shape`` is that of the first argument, or of the logits of the head."""
+
     op: str
     shape: tuple[int, ...]
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -35,13 +42,15 @@ class Case:
     def types(self) -> list[jax.ShapeDtypeStruct]:
         """The floating arguments, then the labels if there are any."""
         others = {
+            "linear_cross_entropy": [(_HEAD_WIDTH, self.shape[-1])],
             "layer_norm": [self.shape[-1:]] * 2,
             "rms_norm": [self.shape[-1:]],
             "gated": [self.shape],
             "lsq_quantize": [self.shape[-1:] if self.per_channel else ()],
         }.get(self.op, [])
-        labels = [jax.ShapeDtypeStruct(self.shape[:-1], jnp.int32)] * (self.op == "cross_entropy")
-        return [jax.ShapeDtypeStruct(shape, self.dtype) for shape in (self.shape, *others)] + labels
+        first = (*self.shape[:-1], _HEAD_WIDTH) if self.op == "linear_cross_entropy" else self.shape
+        labels = [jax.ShapeDtypeStruct(self.shape[:-1], jnp.int32)] * ("cross_entropy" in self.op)
+        return [jax.ShapeDtypeStruct(shape, self.dtype) for shape in (first, *others)] + labels
 
     def function(self, contender: str) -> Callable[..., Any]:
         if contender == "stock":
@@ -81,28 +90,48 @@ def _size(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def compiled(function: Callable[..., Any], *types: Any) -> tuple[Traffic, MachineCode | None]:
+def compiled(function: Callable[..., Any], *types: Any) -> Traffic:
     """Compile for the present GPU, or else for an H100."""
-    compat.mosaic()  # its import sets a variable that restoring the environment would drop
-    with tempfile.TemporaryDirectory() as dump:
-        flags = {"TO": dump, "PTXAS": "1", "SASS": "1"}
-        with mock.patch.dict(os.environ, {f"MOSAIC_GPU_DUMP_{k}": v for k, v in flags.items()}):
-            if available_kernel() == "pallas":
-                program = jax.jit(function).lower(*types).compile()
-            else:
-                program = lower_for("h100", function, *types).compile()
-        return traffic(program.as_text() or ""), machine_code(Path(dump))
+    target = None if available_kernel() == "pallas" else "h100"
+    return traffic(lower_for(target, function, *types).compile().as_text() or "")
 
 
-def backward_alone(case: Case, contender: str) -> tuple[Traffic, MachineCode | None]:
-    with jax.default_device(_device()):
-        out, pullback = jax.eval_shape(case.forward(contender), *case.types())
-    return compiled(lambda pullback, g: pullback(g), pullback, out)
+def backward_alone(case: Case, contender: str) -> Traffic:
+    return compiled(*_stage(case, contender, "backward"))
 
 
-def both_passes(case: Case, contender: str) -> tuple[Traffic, MachineCode | None]:
+def both_passes(case: Case, contender: str) -> Traffic:
     out = jax.eval_shape(case.function(contender), *case.types())
     return compiled(case.step(contender), out, *case.types())
+
+
+def kernel_profile(case: Case, contender: str, stage: str) -> Profile | None:
+    """Of the template kernel that one pass launches, if it launches one."""
+    function, *types = _stage(case, contender, stage)
+    compat.mosaic()  # Its import sets a variable that restoring the environment would drop.
+    with tempfile.TemporaryDirectory() as dump:
+        flags = {"TO": dump, "PTXAS": "1", "SASS": "1"}
+        with (
+            mock.patch.dict(os.environ, {f"MOSAIC_GPU_DUMP_{k}": v for k, v in flags.items()}),
+            mock.patch.object(views, "launch", wraps=views.launch) as launch,
+        ):
+            lowered = lower_for("h100", function, *types)
+            if "mosaic_gpu" not in lowered.as_text() or not launch.called:
+                return None
+            lowered.compile()
+        fusion, arrays, program, _ = launch.call_args.args
+        parts = (*arrays.values(), *fusion.outputs.values())
+        moved = sum(part.dtype.itemsize for part in parts if part.shape == fusion.shape(arrays))
+        return profile(program, work_of(fusion, arrays), moved, Path(dump))
+
+
+def _stage(case: Case, contender: str, stage: str) -> tuple[Any, ...]:
+    """A pass as a function, then the types of its arguments."""
+    if stage == "forward":
+        return case.forward(contender), *case.types()
+    with jax.default_device(_device()):
+        out, pullback = jax.eval_shape(case.forward(contender), *case.types())
+    return lambda pullback, g: pullback(g), pullback, out
 
 
 def _device() -> Any:

@@ -1,9 +1,8 @@
-"""What a program compiled for a GPU launches, moves and asks of the registers."""
+"""What a program compiled for a GPU launches and moves."""
 
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 _INSTRUCTION = re.compile(r"\s*(ROOT )?(%\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+))\[([\d,]*)\]")
@@ -111,29 +110,3 @@ def _parse(hlo: str) -> dict[str, Computation]:
                 opcode, size, re.findall(r"%[\w.-]+", operands), attributes
             )
     return computations
-
-
-@dataclass(frozen=True)
-class MachineCode:
-    registers: int
-    spilled_bytes: int
-    widest_load: int  # bytes per thread; 0 without nvdisasm
-
-
-def machine_code(dump: Path) -> MachineCode | None:
-    """The worst of the Mosaic kernels whose ptxas log and SASS are in ``dump``."""
-    logs = "".join(path.read_text() for path in dump.glob("*ptxas*"))
-    if not logs:
-        return None
-    kernels = (re.findall(r"\bLDG?\.E\S*", path.read_text()) for path in dump.glob("*.sass*"))
-    widths = [max(map(_load_bytes, loads)) for loads in kernels if loads]
-    return MachineCode(
-        max(map(int, re.findall(r"Used (\d+) registers", logs))),
-        max(map(int, re.findall(r"(\d+) bytes spill stores", logs))),
-        min(widths, default=0),
-    )
-
-
-def _load_bytes(opcode: str) -> int:
-    bits = re.search(r"\.[US]?(8|16|64|128)\b", opcode)
-    return int(bits[1]) // 8 if bits else 4

@@ -79,6 +79,7 @@ class Op:
         gpu_kernels: None if the op has none.
         straight_through: the gradient is not the derivative of the value.
         samples: arguments of the public function, which together reach every branch.
+        tuning_sample: the arguments on which its kernels are timed, if not the first sample.
         stock: the same function in stock JAX, with the public function's signature.
     """
 
@@ -91,6 +92,7 @@ class Op:
     gpu_kernels: GpuKernels | None = None
     straight_through: bool = False
     samples: Sequence[Sample] = ({"x": Draw()},)
+    tuning_sample: Sample | None = None
     stock: Callable[..., Any] = field(kw_only=True)
     math: Math = field(kw_only=True)
 
@@ -105,7 +107,7 @@ class Op:
     def implementations(self) -> tuple[str, ...]:
         if self.gpu_kernels is None:
             return "xla", "autodiff"
-        if self.gpu_kernels.reduces_rows:
+        if self.gpu_kernels.has_triton:
             return "xla", "pallas", "interpret", "triton", "autodiff"
         return "xla", "pallas", "interpret", "autodiff"
 

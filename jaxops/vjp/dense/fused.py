@@ -144,9 +144,19 @@ class _Hidden(NamedTuple):
     value: Callable[..., Array]
     gradients: Callable[..., Values]
 
-    def backward(self, call: Call, g: Array, activation: BoundOp, **inputs: Array) -> Values:
+    def backward(
+        self, call: Call, g: Array, activation: BoundOp, with_value: bool = False, **inputs: Array
+    ) -> Values:
+        """The gradients of the inputs. ``with_value`` adds ``hidden``, from the same pass."""
         types = {name: t for name, t in call.gradient_types().items() if name in inputs}
-        formula = functools.partial(self.gradients, activation)
+        if with_value:
+            dtype = float_dtype(jnp.result_type(*inputs.values()))
+            types["hidden"] = jax.ShapeDtypeStruct(g.shape, dtype)
+
+        def formula(backend: Backend, g: Array, **inputs: Array) -> Values:
+            value = {"hidden": self.value(activation, **inputs)} if with_value else {}
+            return {**self.gradients(activation, backend, g, **inputs), **value}
+
         return fuse(
             call.run_backward, formula, {"g": g, **inputs}, types, recomputes_from=("x", "gate")
         )
@@ -207,8 +217,19 @@ def _linear_backward(
         specs = {name: call.spec(name) for name in call.wanted if name in inputs}
         return with_auto_sharding(input_gradients, g, kernel, inputs, out_specs=specs)
 
+    def in_one_pass(g: Array, kernel: Array, inputs: Values) -> Values:
+        g_hidden = products.input_gradient(g, cast(kernel, g.dtype))
+        found = dict(part.backward(call, g_hidden, activation, with_value=True, **inputs))
+        hidden = cast(found.pop("hidden"), g.dtype)
+        return found | {"kernel": products.kernel_gradient(g, hidden)}
+
     gradients: dict[str, Any] = {}
-    if "kernel" in call.wanted and kernel is not None:
+    wants_both = "kernel" in call.wanted and kernel is not None
+    if wants_both and call.request.device.is_gpu and not call.shared:
+        # XLA takes the bias gradient of the layer before in the same launch, as no kernel could.
+        specs = {name: call.spec(name) for name in call.wanted if name != "bias"}
+        gradients = {**with_auto_sharding(in_one_pass, g, kernel, inputs, out_specs=specs)}
+    elif wants_both:
         # The hidden array and its cotangent are as large as each other, so a barrier keeps them
         # apart in time. Under a vmap the kernel's product is put off, so it comes second.
         first, second = (

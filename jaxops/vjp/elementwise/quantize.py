@@ -16,7 +16,7 @@ from jaxops._base.checks import (
 )
 from jaxops._base.dtypes import widen
 from jaxops._base.options import check_choice
-from jaxops._dispatch.choice import ROWS_WITH_TWO_COLUMN_SUMS, GpuKernels
+from jaxops._dispatch.choice import WIDE_ROWS, GpuKernels
 from jaxops._formula.fusion import Backend
 from jaxops._formula.stable_math import (
     keep_where,
@@ -205,8 +205,9 @@ _LSQ_QUANTIZE = declare(
     branch=_locate,
     rules={"input": Rule(_GRADIENTS)},
     promotes=False,
-    gpu_kernels=GpuKernels(backward_widths=ROWS_WITH_TWO_COLUMN_SUMS),
+    gpu_kernels=GpuKernels(backward_widths=WIDE_ROWS),
     straight_through=True,
+    tuning_sample={"x": Draw(), "scale": Draw(("features",), 0.2, 0.6), "qmin": -8, "qmax": 7},
     samples=[
         {"x": Draw(), "scale": Draw((), 0.3, 0.4), "qmin": -8, "qmax": 7},
         {

@@ -143,7 +143,7 @@ _CROSS_ENTROPY = register(
         _check,
         autodiff_forward=_differentiable,
         optional=("label_smoothing", "z_loss"),
-        gpu_kernels=GpuKernels(forward_widths=WIDE_ROWS, reduces_rows=True),
+        gpu_kernels=GpuKernels(forward_widths=WIDE_ROWS, has_triton=True),
         samples=[
             {"logits": Draw(), "labels": _CLASSES},
             {

@@ -151,3 +151,14 @@ def gradients(
     # An ignored row is masked on both sides of the product, as forward mode runs it backwards.
     g = zero_where_ignored(labels, _nan_where_out_of_range(labels, g))
     return {name: zero_where_ignored(labels, g * slope) for name, slope in slopes.items()}
+
+
+def losses_and_gradients(
+    backend: Backend, g: Array, weights: Array, **operands: Any
+) -> dict[str, Array]:
+    """Both at once, which a kernel does in one launch. ``g`` already includes the ``weights``."""
+    statistics = losses(backend, **operands)
+    loss = statistics.pop("loss")
+    # A token of weight 0 is masked: nothing in it reaches a gradient, not even NaN.
+    slopes = gradients(backend, zero_where(weights == 0, g), **operands, **statistics)
+    return {"loss": loss, **{n: zero_where(weights == 0, slope) for n, slope in slopes.items()}}

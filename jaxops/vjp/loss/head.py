@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxops._base.dtypes import cast, compute_dtype, float_dtype, is_float
 from jaxops._base.shapes import sum_to_shape
-from jaxops._formula.fusion import Values, XlaBackend
+from jaxops._formula.fusion import Runner, Values, evaluate, fuse
 from jaxops._formula.stable_math import (
     nonzero,
     zero_where,
@@ -44,7 +44,7 @@ class _Tokens(NamedTuple):
     hidden: Array
     labels: Array
     g: Array
-    is_masked: Array
+    weights: Array
 
 
 class KernelFactors(NamedTuple):
@@ -79,8 +79,9 @@ def _chunks(limit: int | None, hidden: Array, kernel: Array) -> Chunks:
 
 
 def _chunk_step(
+    run: Runner,
     kernel: Array,
-    regularizers: tuple[Any, Any],
+    regularizers: Values,
     wanted: tuple[str, ...],
     totals: Values,
     chunk: _Tokens,
@@ -90,17 +91,18 @@ def _chunk_step(
     hidden = entropy.zero_where_ignored(chunk.labels, cast(chunk.hidden, narrow))
     logits = products.project(hidden, kernel, wide)
     labels = cast(chunk.labels, wide) if is_float(chunk.labels) else chunk.labels
-    backend = XlaBackend(logits.shape, (-1,))
-    statistics = entropy.losses(backend, logits, labels, *regularizers)
-    results = {"loss": statistics.pop("loss")}
+    operands = {"logits": logits, "labels": labels, **regularizers}
+    types = {"loss": jax.ShapeDtypeStruct(chunk.g.shape, wide)}
+    rows: Any = {"axes": (-1,), "row_values": ("loss",)}
     if not wanted:
-        return totals, results
-    # A token of weight 0 is masked: nothing in it reaches a gradient, not even NaN.
-    g = zero_where(chunk.is_masked, chunk.g)
-    found = entropy.gradients(backend, g, logits, labels, *regularizers, **statistics)
-    slopes = {name: zero_where(chunk.is_masked, slope) for name, slope in found.items()}
-    g_logits, live_hidden = cast(slopes["logits"], narrow), zero_where(chunk.is_masked, hidden)
-    terms = {name: slopes[name].sum() for name in totals if name != "kernel"}
+        return totals, fuse(evaluate, entropy.losses, operands, types, **rows)
+    types |= {n: jax.ShapeDtypeStruct(operands[n].shape, wide) for n in wanted if n in operands}
+    types["logits"] = jax.ShapeDtypeStruct(logits.shape, narrow)
+    operands |= {"g": chunk.g, "weights": chunk.weights}
+    slopes = fuse(run, entropy.losses_and_gradients, operands, types, **rows)
+    results = {"loss": slopes["loss"]}
+    g_logits, live_hidden = slopes["logits"], zero_where(chunk.weights == 0, hidden)
+    terms = {name: slopes[name] for name in totals if name != "kernel"}
     if "kernel" in totals:
         terms["kernel"] = products.kernel_gradient(g_logits, live_hidden, wide)
     elif "kernel" in wanted:
@@ -114,13 +116,13 @@ def _chunk_step(
 
 
 def sweep(
-    settings: Settings, wanted: tuple[str, ...], operands: Operands, g: Any
+    run: Runner, settings: Settings, wanted: tuple[str, ...], operands: Operands, g: Any
 ) -> tuple[Array, dict[str, Any]]:
     """The loss, and the ``wanted`` gradients of ``sum(g * loss)`` in the compute dtype.
 
     With few tokens, the kernel's gradient is left as its ``KernelFactors``.
     """
-    hidden, kernel, labels, given_weights, *scalars = operands
+    hidden, kernel, labels, given_weights, *_ = operands
     narrow = float_dtype(jnp.result_type(hidden, kernel))
     dtype = jnp.result_type(narrow, *filter(is_float, (labels, given_weights)))
     wide, tokens = compute_dtype(dtype), hidden.shape[:-1]
@@ -136,11 +138,10 @@ def sweep(
     # A zero that depends on the tokens stays inside a scan around this call, as in ``select``.
     zero = hidden[..., :0].sum(dtype=wide)
     totals = {n: jnp.broadcast_to(zero, getattr(operands, n).shape) for n in wanted if n in summed}
-    smoothing, z_loss = (None if scalar is None else cast(scalar, wide) for scalar in scalars)
-    step = functools.partial(_chunk_step, cast(kernel, narrow), (smoothing, z_loss), wanted)
-    per_token = _Tokens(
-        hidden, labels, cast(g * weights, wide)[..., None], (weights == 0)[..., None]
-    )
+    regularizers = {"label_smoothing": operands.label_smoothing, "z_loss": operands.z_loss}
+    regularizers = jax.tree.map(lambda scalar: cast(scalar, wide), regularizers)
+    step = functools.partial(_chunk_step, run, cast(kernel, narrow), regularizers, wanted)
+    per_token = _Tokens(hidden, labels, cast(g * weights, wide)[..., None], weights[..., None])
     if not tokens:
         per_token = jax.tree.map(lambda array: array[None], per_token)
     chunks = _chunks(settings.chunk_size, per_token.hidden, kernel)

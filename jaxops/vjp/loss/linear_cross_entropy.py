@@ -17,7 +17,8 @@ from jaxops._base.checks import (
 from jaxops._base.dtypes import cast, compute_dtype, is_float
 from jaxops._base.options import check_choice
 from jaxops._base.sharding import explicit_spec, free_entry, with_auto_sharding
-from jaxops._formula.fusion import Values
+from jaxops._dispatch.choice import WIDE_ROWS, GpuKernels
+from jaxops._formula.fusion import Runner, Values, evaluate
 from jaxops.vjp.core.apply import apply
 from jaxops.vjp.core.call import Call
 from jaxops.vjp.core.record import Draw, Math, Op, Residual, Saved, register
@@ -82,7 +83,10 @@ def _run(
         classes = free_entry(explicit_spec(operands.kernel)[1], tokens)
         specs["kernel"] = KernelFactors(jax.P(*tokens, classes), jax.P(*tokens), jax.P())  # type: ignore[arg-type]
     out_specs = jax.P(*tokens) if settings.reduction == "none" else jax.P(), specs
-    function = functools.partial(sweep, settings, tuple(specs))
+    run: Runner = evaluate
+    if call is not None:
+        run = call.run_backward if settings.reduction == "none" else call.run_forward
+    function = functools.partial(sweep, run, settings, tuple(specs))
     return with_auto_sharding(function, operands, g, out_specs=out_specs)
 
 
@@ -171,6 +175,13 @@ _LINEAR_CROSS_ENTROPY = register(
         {"input": Residual(_save, _backward)},
         _check,
         optional=("weights", "label_smoothing", "z_loss"),
+        gpu_kernels=GpuKernels(WIDE_ROWS, WIDE_ROWS),
+        tuning_sample={
+            "hidden": Draw(("batch", 8), -1, 1),
+            "kernel": Draw((8, "features"), -1, 1),
+            "labels": Draw(("batch",), 0, 8, "int"),
+            "chunk_size": 2**30,
+        },
         samples=[
             {
                 **_HEAD,
@@ -180,7 +191,8 @@ _LINEAR_CROSS_ENTROPY = register(
             },
             {
                 **_HEAD,
-                "labels": Draw(("batch", 3, 11), 0, 0.2),
+                "kernel": Draw(("features", 128), -0.5, 0.5),
+                "labels": Draw(("batch", 3, 128), 0, 0.02),
                 "reduction": "none",
                 "label_smoothing": 0.1,
                 "chunk_size": 9,

@@ -17,8 +17,6 @@ from jaxops._base.checks import (
     reject,
 )
 from jaxops._dispatch.choice import (
-    ROWS_WITH_ONE_COLUMN_SUM,
-    ROWS_WITH_TWO_COLUMN_SUMS,
     WIDE_ROWS,
     GpuKernels,
 )
@@ -201,14 +199,15 @@ _CENTERED = Math(
 
 _declare(
     layer_norm,
-    gpu_kernels=GpuKernels(WIDE_ROWS, ROWS_WITH_TWO_COLUMN_SUMS, reduces_rows=True),
+    gpu_kernels=GpuKernels(WIDE_ROWS, WIDE_ROWS, has_triton=True),
+    tuning_sample={**_AFFINE, "x": _X},
     samples=[{"x": _X}, {**_AFFINE, "epsilon": Draw((), 0.1, 0.2)}],
     stock=_stock_layer_norm,
     math=_CENTERED,
 )
 _declare(
     rms_norm,
-    gpu_kernels=GpuKernels(WIDE_ROWS, ROWS_WITH_ONE_COLUMN_SUM, reduces_rows=True),
+    gpu_kernels=GpuKernels(WIDE_ROWS, WIDE_ROWS, has_triton=True),
     samples=[{"x": _X, "scale": _SCALE}],
     stock=_stock_rms_norm,
     math=Math(

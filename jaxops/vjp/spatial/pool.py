@@ -1,5 +1,6 @@
 """Max pooling that saves which tap of each window won."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -105,6 +106,9 @@ def _from_input(call: Call, g: Array, inputs: Array, geometry: Geometry) -> Valu
 def _gradient(call: Call, g: Array, winners: Array, geometry: Geometry) -> Array:
     if not call.request.names_kernel or g.size == 0:
         return gather_gradient(g, winners, geometry)
+    # It is imported here, so that a program without kernels does not wait for their code.
+    from jaxops.pallas.gather import gather_windows
+
     # For the kernel, channels come last, and windows and positions each get one axis.
     rank = len(geometry)
     channel = -1 if geometry[-1].axis == -2 else -rank - 1
@@ -128,7 +132,14 @@ def _gradient(call: Call, g: Array, winners: Array, geometry: Geometry) -> Array
     }
     sizes = [side.size for side in moved]
     outputs = {"inputs": jax.ShapeDtypeStruct((*batch, 1, math.prod(sizes), channels), g.dtype)}
-    results = fuse(call.run_backward, formula, operands, outputs, axes=(-3, -2), windows=moved)
+    results = fuse(
+        call.run_backward,
+        formula,
+        operands,
+        outputs,
+        axes=(-3, -2),
+        own_kernel=functools.partial(gather_windows, moved),
+    )
     return jnp.moveaxis(spatial(results["inputs"][..., 0, :, :], sizes), -1, channel)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._dispatch.run import interpret_forward
+from jaxops._dispatch.run import force_forward
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.core.record import OPS
@@ -95,5 +95,5 @@ def test_a_mapped_axis_is_not_confused_with_another_of_its_size(name, implementa
         out, pullback = jax.vjp(jax.jit(jax.vmap(function, 1)), x)
         return out, pullback(np.cos(x))
 
-    with interpret_forward(True):
+    with force_forward(True):
         assert_close(results(ours), results(OPS[name].stock), name)

@@ -1,0 +1,1 @@
+"""``python -m jaxops tune``: checks and times each backend, and writes the winners."""
