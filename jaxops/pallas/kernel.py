@@ -19,7 +19,6 @@ from jaxops.pallas.tiles import Tile
 from jaxops.pallas.tiling import THREADS, Home, Tiling, Work, plan
 
 _L2_BYTES = 50 * 2**20  # This is an H100's.
-REDUCTION_BYTES = THREADS * 8 * 4  # To sum columns, each thread shares up to eight float32 values.
 
 
 def call_kernel(
@@ -28,7 +27,7 @@ def call_kernel(
     blocks: int,
     interpret: bool,
     scratch: Any = (),
-    **compiler_params: int,
+    **compiler_params: bool,
 ) -> Callable[..., Any]:
     plgpu = compat.mosaic()
     return plgpu.kernel(
@@ -94,7 +93,6 @@ def launch(
         scratch.values(),
         approx_math=approximate,
         unsafe_no_auto_barriers=not reads_its_writes,
-        reduction_scratch_bytes=REDUCTION_BYTES,
     )
     # A profile, or a count of bytes in the HLO, cannot otherwise see inside the kernel.
     with jax.named_scope(f"rereads_{_reread_bytes(program, work_of(fusion, arrays))}"):

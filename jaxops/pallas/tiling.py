@@ -19,6 +19,8 @@ REGISTERS_PER_CORE = 2**16
 _INDICES = 2**31
 _REGISTERS = 255  # A thread has this many.
 _SPARE_REGISTERS = 64  # Addresses and the steps of a formula take about this many.
+_STAGED_REGISTERS = 192  # Above this estimate, a thread that stages its rows can spill.
+_LEAST_PREFETCHED = 16 * 2**10  # An SM must have this many bytes of loads under way.
 _MOST_LOADS = 48  # A step has this many. Each takes a register, however narrow it is.
 _LEAST_BYTES_PER_THREAD = 48  # With fewer, an SM runs out of threads before its loads add up.
 _ROWS_PER_PARTIAL_SUM = 16  # This keeps a column's partial sums small beside the matrix.
@@ -132,7 +134,9 @@ def keeps_memory_busy(work: Work, config: Config) -> bool:
         return False
     tiling = plan(work, config)
     if work.column_sums:
-        return tiling.prefetches
+        is_staged = tiling.chunks_in(Home.SHARED) > 0
+        may_spill = is_staged and _registers(tiling, work, Home.SHARED) > _STAGED_REGISTERS
+        return tiling.prefetches and not may_spill
     # A load that does not fill its register leaves too few for inputs with a value per column.
     return not work.columns or tiling.vector * work.itemsize >= 4
 
@@ -161,6 +165,8 @@ def _share_threads(work: Work, config: Config) -> Tiling:
         lanes, fits = min(lanes, max(fed_threads, 8)), fits or fed_threads < THREADS
     narrow = with_threads(2 ** (lanes.bit_length() - 1))
     if work.column_sums:
+        # Mosaic sums across warps at most four float32 values per thread at a time.
+        narrow = replace(narrow, vector=min(narrow.vector, 4))
         fits &= _registers(narrow, work, Home.REGISTERS) <= _REGISTERS
     return narrow if span < THREADS or (fits and narrow.tiles) else with_threads(THREADS)
 
@@ -200,12 +206,19 @@ def _persistent(tiling: Tiling, work: Work, config: Config) -> Tiling:
         tiling, per_core = _streamed(tiling, work, config), 1
     else:
         tiling = replace(_unrolled(tiling, home), prefetches=True)
-        # The compiler may take more registers, and a block that is not resident starts late.
-        registers = math.ceil(1.1 * _registers(tiling, work, home))
-        per_core = max(REGISTERS_PER_CORE // (THREADS * registers), 2)
+        per_core = _blocks_per_core(tiling, work, home)
     resident = config.cores * min(per_core, config.persistent_blocks) // tiling.strips
     worthwhile = max(tiling.tiles // _ROWS_PER_PARTIAL_SUM, config.cores // tiling.strips)
     return replace(tiling, groups=max(min(resident, worthwhile, tiling.tiles), 1))
+
+
+def _blocks_per_core(tiling: Tiling, work: Work, home: Home) -> int:
+    """Of those that prefetch."""
+    fitting = REGISTERS_PER_CORE / (THREADS * _registers(tiling, work, home))
+    prefetched = THREADS * tiling.chunks * tiling.vector * max(sum(work.inputs), 1)
+    needed = min(math.ceil(_LEAST_PREFETCHED / prefetched), int(fitting))
+    # The compiler may take more registers, and a block that is not resident starts late.
+    return max(int(fitting / 1.1), needed, 2)
 
 
 def _registers(tiling: Tiling, work: Work, home: Home) -> int:

@@ -229,3 +229,10 @@ def test_an_op_is_known_by_its_tag_wherever_its_code_lives():
 
     assert {row.op for row in jaxops.report(loss, W, X).arrays} == {"jaxops.mine", "jaxops.gated"}
     assert "jaxops.mine[input]" in jax.jit(loss).lower(W, X).as_text(debug_info=True)
+
+
+def test_a_plugin_of_another_version_is_refused_with_the_fix(gpu_compiler, monkeypatch):
+    versions = {"jaxlib": "0.11.2"}
+    monkeypatch.setattr("importlib.metadata.version", lambda name: versions.get(name, "0.12.1"))
+    with pytest.raises(ImportError, match=r"plugin 0\.12\.1 .* `pip install \S+-plugin==0\.11\.2 "):
+        compiler.devices.__wrapped__("h100")

@@ -9,9 +9,9 @@ from tests.support.machine_code import NEEDED_IN_FLIGHT, executed
 
 WIDTHS = {
     ("layer_norm", "forward"): (768, 128, 1152, 5120),
-    ("layer_norm", "backward"): (768, 128, 1152, 4096, 6144),
+    ("layer_norm", "backward"): (768, 128, 1152, 4096),
     ("rms_norm", "forward"): (4096, 576, 2048, 12288),
-    ("rms_norm", "backward"): (2048, 576, 4096),
+    ("rms_norm", "backward"): (2048, 576, 4096, 5120),
     ("softmax", "forward"): (32768, 50257),
     ("softmax", "backward"): (1000, 197, 50257),
     ("log_softmax", "forward"): (50257, 128256),
@@ -53,7 +53,12 @@ def test_a_default_kernel_keeps_memory_busy(op, stage, width, dtype, gpu_compile
 
 @pytest.mark.parametrize(
     ("case", "stage"),
-    [(Case("layer_norm", (4096, 32768)), "backward"), (Case("layer_norm", (8192, 777)), "forward")],
+    [
+        (Case("layer_norm", (4096, 32768)), "backward"),
+        (Case("layer_norm", (4096, 7168)), "backward"),
+        (Case("rms_norm", (4096, 6144), dtype="float32"), "backward"),
+        (Case("layer_norm", (8192, 777)), "forward"),
+    ],
     ids=str,
 )
 def test_a_kernel_that_could_not_is_not_the_default(case, stage, gpu_compiler):

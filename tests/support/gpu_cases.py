@@ -19,6 +19,7 @@ from jaxops._dispatch import views
 from jaxops._dispatch.devices import available_kernel
 from jaxops._report.compiler import devices, lower_for
 from jaxops.pallas.buffers import work_of
+from jaxops.pallas.kernel import call_kernel
 from jaxops.vjp.core.record import OPS
 from tests.support.machine_code import Profile, profile
 from tests.support.traffic import Traffic, traffic
@@ -111,7 +112,15 @@ def kernel_profile(case: Case, contender: str, stage: str) -> Profile | None:
     compat.mosaic()  # Its import sets a variable that restoring the environment would drop.
     with tempfile.TemporaryDirectory() as dump:
         flags = {"TO": dump, "PTXAS": "1", "SASS": "1"}
+
+        def renamed(body: Any, *args: Any, **options: Any) -> Any:
+            # Mosaic would take a kernel that it has seen from its cache, and dump nothing.
+            body.__name__ += Path(dump).name
+            return call_kernel(body, *args, **options)
+
+        jax.clear_caches()
         with (
+            mock.patch("jaxops.pallas.kernel.call_kernel", renamed),
             mock.patch.dict(os.environ, {f"MOSAIC_GPU_DUMP_{k}": v for k, v in flags.items()}),
             mock.patch.object(views, "launch", wraps=views.launch) as launch,
         ):

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxops.pallas.block import Program
-from jaxops.pallas.kernel import REDUCTION_BYTES
 from jaxops.pallas.tiling import REGISTERS_PER_CORE, THREADS, WARP, Home, Work
 
 CORES, SHARED_BYTES_PER_CORE, THREADS_PER_CORE = 132, 228 * 2**10, 2048
@@ -66,8 +65,8 @@ def profile(program: Program, work: Work, bytes_moved: int, dump: Path) -> Profi
 def _resident_blocks(program: Program, work: Work, registers: int) -> int:
     tiling = program.tiling
     staged = sum(work.inputs + work.columns * tiling.prefetches)
-    # CUDA keeps 1 KiB for itself. Registers are handed out in eights.
-    shared_bytes = tiling.chunks_in(Home.SHARED) * tiling.chunk * staged + REDUCTION_BYTES + 2**10
+    # Mosaic keeps 2 KiB for reductions and CUDA 1 KiB. Registers are handed out in eights.
+    shared_bytes = tiling.chunks_in(Home.SHARED) * tiling.chunk * staged + 3 * 2**10
     return min(
         REGISTERS_PER_CORE // (THREADS * -(-registers // 8) * 8),
         SHARED_BYTES_PER_CORE // shared_bytes,

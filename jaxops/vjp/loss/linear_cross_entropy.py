@@ -164,8 +164,8 @@ _HEAD = {
 }
 _FEW_TOKENS = {
     "hidden": Draw(("batch", "features"), -1, 1),
-    "kernel": Draw(("features", 48), -0.5, 0.5),
-    "labels": Draw(("batch",), 0, 48, "int"),
+    "kernel": Draw(("features", 128), -0.5, 0.5),
+    "labels": Draw(("batch",), 0, 128, "int"),
 }
 
 _LINEAR_CROSS_ENTROPY = register(

@@ -157,6 +157,8 @@ def _backward(
     given = (call.types[name].shape for name in ("scale", "bias") if name in call.types)
     parameter_shapes = [layout.parameter_shape(parameter, shape) for parameter in given]
     shared_axes = tuple(a for a in layout.reduced if all(p[a] == 1 for p in parameter_shapes))
+    if 0 in shape:  # An empty row has NaN statistics, which must not multiply its sums of 0.
+        shared_axes = ()
 
     if call.request.device.is_gpu and layout.is_per_image:
         # A sum over all of space has too few results to fill a GPU, and XLA would store its terms.
