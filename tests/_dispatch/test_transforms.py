@@ -32,7 +32,7 @@ SHARDINGS = ["explicit_sharding", "explicit_feature_sharding", "shard_map"]
 @pytest.mark.parametrize(
     ("name", "check"),
     [
-        matrix_cell(name, check, id=f"{name}-{check}", quick=(row + column) % 3 == 0)
+        matrix_cell(name, check, id=f"{name}-{check}", quick=(row + column) % 5 == 0)
         for row, name in enumerate(SUBJECTS)
         for column, check in enumerate(TRANSFORMATIONS + SHARDINGS)
     ],
@@ -75,8 +75,14 @@ def test_vmap_remat_and_second_order_compile(name, gpu_compiler):
     assert "mosaic_gpu" in lower_for("h100", program, xs, *subject.args[1:]).compile().as_text()
 
 
-@pytest.mark.parametrize("mode", ["Auto", "Explicit", "shard_map", "Auto, features"])
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        matrix_cell(name, mode, id=f"{name}-{mode}", quick=(row + column) % 2 == 0)
+        for row, name in enumerate(SUBJECTS)
+        for column, mode in enumerate(["Auto", "Explicit", "shard_map", "Auto, features"])
+    ],
+)
 def test_four_h100s_gather_nothing(name, mode, gpu_compiler):
     subject = subject_for(OPS[name], SUBJECTS[name], None, "pallas", SIZES | {"batch": 64})
     kind = AxisType.Explicit if mode == "Explicit" else AxisType.Auto

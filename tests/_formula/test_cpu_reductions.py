@@ -33,7 +33,7 @@ def always_tuned(monkeypatch, quick_compile):
 @pytest.mark.parametrize(
     ("name", "sample", "check"),
     [
-        matrix_cell(*op, check, id=f"{op[0]}-{op[1]}-{check}", quick=(turn - number) % 3 == 0)
+        matrix_cell(*op, check, id=f"{op[0]}-{op[1]}-{check}", quick=(turn - number) % 6 == 0)
         for number, op in enumerate(SUMMING)
         for turn, check in enumerate(TRANSFORMS)
     ],
@@ -93,7 +93,7 @@ def test_without_differentiation_there_is_no_barrier_and_no_packing(op):
     subject = subject_for(op, sizes={"batch": 256, "features": 256})
     text = lower_for("cpu", subject.function, *subject.args).as_text()
     assert "optimization_barrier" not in text
-    assert op.name == "dropout" or "shift_left" not in text
+    assert "xui8>" not in text
 
 
 def test_eager_calls_with_new_numbers_do_not_compile_again(caplog):

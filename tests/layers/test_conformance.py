@@ -11,6 +11,7 @@ import pytest
 
 import jaxops
 from jaxops.testing._subject import assert_close
+from tests.helpers import matrix_cell
 from tests.layers.frameworks import (
     BUILD,
     KEY,
@@ -169,7 +170,13 @@ def assert_same(got, expected, tolerance):
 @pytest.mark.parametrize(
     ("framework", "case"),
     [
-        pytest.param(framework, case, id=f"{framework}-{case.name}-{number}")
+        # The two Flax APIs share their logic, and take turns.
+        matrix_cell(
+            framework,
+            case,
+            id=f"{framework}-{case.name}-{number}",
+            quick=framework in ("haiku", ("nnx", "linen")[number % 2]),
+        )
         for framework, cases in {"nnx": FLAX, "linen": FLAX, "haiku": HAIKU}.items()
         for number, case in enumerate(cases)
     ],

@@ -15,20 +15,27 @@ from tests.helpers import matrix_cell, subject_launches_kernel
 pytestmark = pytest.mark.usefixtures("quick_compile")
 DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
-# The dtypes take turns.
-each_kernel = pytest.mark.parametrize(
-    ("variant", "dtype"),
-    [
-        matrix_cell(
-            v, dtype, id=f"{v[0].name}-{v[1]}-{v[2]}-{dtype.dtype}", quick=dtype is DTYPES[turn % 3]
-        )
-        for turn, v in enumerate(v for v in variants() if v[0].gpu_kernels is not None)
-        for dtype in DTYPES
-    ],
-)
+KERNELS = [v for v in variants() if v[0].gpu_kernels is not None]
 
 
-@each_kernel
+def each_kernel(gate):
+    """The dtypes take turns. So do the gates, after an op's first sample."""
+    return pytest.mark.parametrize(
+        ("variant", "dtype"),
+        [
+            matrix_cell(
+                (op, sample, residual),
+                dtype,
+                id=f"{op.name}-{sample}-{residual}-{dtype.dtype}",
+                quick=dtype is DTYPES[turn % 3] and (sample == 0 or gate in (None, turn % 2)),
+            )
+            for turn, (op, sample, residual) in enumerate(KERNELS)
+            for dtype in DTYPES
+        ],
+    )
+
+
+@each_kernel(gate=0)
 def test_interprets_without_races(variant, dtype):
     subject = subject_for(*variant, "interpret", RAGGED)
     with force_forward(True):
@@ -37,7 +44,7 @@ def test_interprets_without_races(variant, dtype):
     assert not compat.interpreter_found_races()
 
 
-@each_kernel
+@each_kernel(gate=1)
 def test_compiles_for_an_h100(variant, dtype, gpu_compiler):
     subject = subject_for(*variant, "pallas", RAGGED)
     args = as_dtype(subject.args, dtype)
@@ -53,6 +60,6 @@ def test_compiles_for_an_h100(variant, dtype, gpu_compiler):
 
 
 @pytest.mark.gpu
-@each_kernel
+@each_kernel(gate=None)
 def test_runs_on_a_gpu(variant, dtype):
     compare(subject_for(*variant, "pallas", RAGGED), dtype)

@@ -86,15 +86,16 @@ def test_a_row_that_outgrows_shared_memory(implementation, quick_compile):
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
-    ("shape", "home"),
-    [((27, 200), "REGISTERS"), ((7, 4100), "SHARED"), ((7, 20001), "GLOBAL")],
+    ("shape", "shared_kib", "home"),
+    [((27, 200), 72, "REGISTERS"), ((7, 4100), 72, "SHARED"), ((5, 4100), 16, "GLOBAL")],
     ids=str,
 )
 def test_a_block_sums_the_columns_of_several_tiles(
-    shape, home, implementation, monkeypatch, quick_compile
+    shape, shared_kib, home, implementation, monkeypatch, quick_compile
 ):
-    monkeypatch.setattr(choice, "untuned", lambda name, _: backends.Choice(name, Config(cores=2)))
-    plan = tiling.plan(tiling.Work(*shape, 4, (4, 4), (4,), 1), Config(cores=2))
+    config = Config(cores=2, shared_memory_bytes=shared_kib * 2**10)
+    monkeypatch.setattr(choice, "untuned", lambda name, _: backends.Choice(name, config))
+    plan = tiling.plan(tiling.Work(*shape, 4, (4, 4), (4,), 1), config)
     assert plan.segments[-1].home.name == home and plan.groups < plan.tiles
     assert_agrees_with_stock("rms_norm", implementation, *normal(shape, shape[1]))
 
@@ -173,7 +174,7 @@ def compiled(function, *shapes, dtype=jnp.bfloat16):
         (10, "float16"),
         (777, "bfloat16"),
         (1000, "float32"),
-        (50257, "float16"),
+        pytest.param(50257, "float16", marks=pytest.mark.full),
         (262144, "bfloat16"),
     ],
 )

@@ -1,8 +1,8 @@
 """Every op under every check of jaxops.testing, and under those for our own ops alone.
 
-`--full` runs every combination. Otherwise values are checked for each sample and residual, finite
-differences once for each sample and each residual, and the other checks on one of those in turn.
-The elementwise ops of one array differ only in their formulas, so each takes a third of those.
+`--full` runs every combination. Otherwise values are checked for each sample and residual, and
+finite differences for each residual. The other checks take turns: an op gets every third, and the
+elementwise ops of one array, which differ only in their formulas, every seventh.
 """
 
 import functools
@@ -40,15 +40,12 @@ def quick_variants(check, turn, op, eligible):
     if check == "values":
         return eligible
     if check == "finite_differences":
-        samples, residuals = (list(dict.fromkeys(v[i] for v in eligible)) for i in (1, 2))
-        count = max(len(samples), len(residuals))
-        return [
-            (op, samples[~i % len(samples)], residuals[i % len(residuals)]) for i in range(count)
-        ]
-    is_simple = isinstance(op, ElementwiseOp) and len(draws(op, -1)) == 1
-    if is_simple and check != "debug_modes" and turn % 3:
+        by_residual = [[v for v in eligible if v[2] == name] for name in op.residuals]
+        return [found[(turn + i) % len(found)] for i, found in enumerate(by_residual) if found]
+    period = 7 if isinstance(op, ElementwiseOp) and len(draws(op, -1)) == 1 else 3
+    if check != "debug_modes" and turn % period:
         return []
-    return [eligible[turn // (3 if is_simple else 1) % len(eligible)]]
+    return [eligible[turn // period % len(eligible)]]
 
 
 def cells():

@@ -8,6 +8,7 @@ import jaxops
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS
+from tests.helpers import matrix_cell
 from tests.support import workloads
 from tests.support.workloads import STOCK, Style
 
@@ -24,7 +25,10 @@ def peak(workload, style, target):
     return peak_bytes(lower_for(target, workload.step(style), *arguments).compile())
 
 
-@pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scan"])
+@pytest.mark.parametrize(
+    "scan",
+    [matrix_cell(False, id="unrolled", quick=True), matrix_cell(True, id="scan", quick=False)],
+)
 def test_a_cnn_needs_a_fraction_of_the_memory(target, scan):
     workload = workloads.pooled_blocks((32, 32, 32, 16), depth=12)
     stock, ours = (peak(workload, Style(ops, scan=scan), target) for ops in (STOCK, jaxops))

@@ -12,7 +12,7 @@ from jaxops._dispatch.run import force_forward
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.core.record import OPS
-from tests.helpers import assert_near, pull_back
+from tests.helpers import assert_near, matrix_cell, pull_back
 
 BATCH = 64
 # An example's arguments, the shared ones, and any others.
@@ -40,7 +40,10 @@ def peak(function, *shapes):
     return peak_bytes(lower_for("cpu", function, *types).compile())
 
 
-@pytest.mark.parametrize("depth", [1, 2], ids=["vmap", "vmap of jit of vmap"])
+@pytest.mark.parametrize(
+    "depth",
+    [matrix_cell(1, id="vmap", quick=False), matrix_cell(2, id="vmap of jit of vmap", quick=True)],
+)
 @pytest.mark.parametrize(("name", "more"), CASES)
 def test_no_op_needs_more_than_stock(name, more, depth):
     examples, weights, options = WEIGHTED[name]

@@ -9,14 +9,27 @@ from jaxops._formula import stable_math
 from jaxops.vjp.core.record import OPS
 from jaxops.vjp.elementwise import inverted
 from scripts import fit_inverses, fit_normal_tail
+from tests.helpers import matrix_cell
 from tests.support.closed_forms import CURVES, DTYPES, measure, sample
 
 # In float32 the rounding of the exponent is magnified by its size, up to 70 in GELU's tail.
 FLOAT32_ULPS = {"gelu": 256, "silu": 32, "mish": 32}
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("exact", CURVES, ids=str)
+@pytest.mark.parametrize(
+    ("exact", "dtype"),
+    [
+        # The 16-bit dtypes take turns.
+        matrix_cell(
+            exact,
+            dtype,
+            id=f"{exact}-{dtype.dtype}",
+            quick=dtype in (jnp.float32, (jnp.bfloat16, jnp.float16)[turn % 2]),
+        )
+        for turn, exact in enumerate(CURVES)
+        for dtype in DTYPES
+    ],
+)
 def test_sweep(exact, dtype):
     limit = FLOAT32_ULPS.get(exact.op, 8) if dtype == jnp.float32 else 1
     for name, residual in OPS[exact.op].residuals.items():

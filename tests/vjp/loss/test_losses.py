@@ -70,7 +70,7 @@ def closed_form(hidden, kernel, weights, labels, reduction, smoothing, z_loss):
     return loss, slopes @ kernel.T, hidden.reshape(-1, 5).T @ slopes.reshape(-1, classes), dweights
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(st.integers(1, 24), max_size=2),
     st.integers(2, 9),

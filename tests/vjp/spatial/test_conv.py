@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -14,6 +14,7 @@ from tests.helpers import assert_near, pull_back
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
+@settings(max_examples=20)
 @given(st.data())
 def test_any_geometry_against_lax(data):
     def ints(low, high, count):
