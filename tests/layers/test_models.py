@@ -15,9 +15,9 @@ from tests.support.models.style import Style
 # Each has the most that it may need of stock's peak, and the card that the short suite takes.
 MODELS = {
     "GPT-2": (transformers.gpt2(depth=2), 1.02, None),
-    "Llama": (transformers.llama(depth=2), 1.02, None),
+    "Llama": (transformers.llama(depth=2), 1.02, "h100"),
     "Llama, scanned": (transformers.llama(classes=4096, scan=True), 1 / 1.8, None),
-    "ViT-B": (transformers.vit(depth=2), 1 / 1.15, "h100"),
+    "ViT-B": (transformers.vit(depth=4), 1 / 1.2, None),
     "ResNet-50": (convnets.resnet50(stages=[(64, 2, 1)]), 1.02, None),
     "MobileNet V2": (convnets.mobilenet_v2(stages=[(24, 2, 2)]), 1.02, None),
     "VGG-16": (convnets.vgg16(stages=[(64, 2), (128, 2)]), 1 / 2.5, None),
