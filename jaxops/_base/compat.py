@@ -16,6 +16,8 @@ from jax._src.interpreters.pxla import get_default_device as get_default_device
 JAX_VERSION = jax.__version_info__[:2]
 # Before that, a minimum or maximum in or beside a large reduction skips NaN on a CPU.
 EXTREMA_KEEP_NAN = JAX_VERSION >= (0, 12)
+# Before that, the CPU compiler drops barriers early, and stores parts of a long formula for reuse.
+CPU_KEEPS_BARRIERS = JAX_VERSION >= (0, 11)
 CONCRETE_ARRAY: Any = ArrayImpl
 
 

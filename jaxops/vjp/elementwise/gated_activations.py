@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxops._base.checks import (
     reject,
 )
+from jaxops._base.compat import CPU_KEEPS_BARRIERS
 from jaxops._dispatch.devices import target_device
 from jaxops._formula.stable_math import (
     SATURATION,
@@ -59,7 +60,7 @@ def _gap_to_relu(x: Array, approximate: bool) -> tuple[Array, Array]:
     if approximate:
         square = distance * distance
         is_float32 = x.dtype == jnp.float32 and not jax.typeof(x).weak_type
-        is_fast = is_float32 and not target_device([x]).is_gpu
+        is_fast = is_float32 and CPU_KEEPS_BARRIERS and not target_device([x]).is_gpu
         power, unit = (cpu_exp2, math.log2(math.e)) if is_fast else (jnp.exp, 1.0)
         decay = power(distance * (-_GELU_LINEAR * unit - _GELU_CUBIC * unit * square))
         rest = 1 / (1 + decay)

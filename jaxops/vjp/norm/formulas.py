@@ -70,11 +70,16 @@ def gradients_from_input(
     inverse: Array,
     scale: Array | None,
     shared_axes: tuple[int, ...],
+    grouped: bool,
     **rest: Any,
 ) -> dict[str, Array]:
     deviation = x if mean is None else x - mean
     standardized = deviation * inverse
-    dscale = backend.partial_sum(g * deviation, shared_axes) * inverse
+    if grouped and not shared_axes:
+        # Repeated for each channel, ``inverse`` is as large as ``x``, and XLA would store it.
+        dscale = g * standardized
+    else:
+        dscale = backend.partial_sum(g * deviation, shared_axes) * inverse
     # A whole term that two sums read would be stored, so then this one is computed by itself.
     projected = _scaled(dscale, scale) if shared_axes else _scaled(g, scale) * standardized
     terms = _Terms(dscale, backend.partial_sum(g, shared_axes), projected)

@@ -113,7 +113,7 @@ def _from_input(
     layout: Layout,
 ) -> Values:
     statistics = {"mean": mean, "inverse": inverse}
-    formula = formulas.gradients_from_input
+    formula = functools.partial(formulas.gradients_from_input, grouped=layout.group_size > 1)
     return _backward(call, g, layout, formula, {"x": x}, {"scale": scale}, statistics)
 
 
