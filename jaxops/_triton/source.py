@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jaxops._base.dtypes import is_float
 from jaxops._base.shapes import Shape
 from jaxops._formula.fusion import Fusion, Values
-from jaxops._formula.graph import REDUCTIONS, Node, ancestors, derived, trace
+from jaxops._formula.graph import Node, derived, trace
+from jaxops._formula.passes import schedule
 from jaxops._triton.config import Config
 from jaxops._triton.expressions import expression
 
@@ -26,12 +27,6 @@ class Kernel(NamedTuple):
     outputs: dict[str, jax.ShapeDtypeStruct]  # still to be summed to the fusion's outputs
     programs: int
     warps: int
-
-
-def _rounds(nodes: list[Node]) -> list[list[Node]]:
-    """The reductions, grouped by the pass over the row that takes them."""
-    found = [node for node in ancestors(nodes) if node.kind in REDUCTIONS]
-    return [[n for n in found if n.round == number] for number in sorted({n.round for n in found})]
 
 
 class _Writer:
@@ -92,7 +87,7 @@ class _Writer:
             self.names[node] = self.assign(code)
         return self.names[node]
 
-    def reduce(self, nodes: list[Node]) -> None:
+    def reduce(self, nodes: tuple[Node, ...]) -> None:
         starts = ["0.0" if node.kind == "row_sum" else 'float("-inf")' for node in nodes]
         totals = [self.assign(f"tl.full({self.tile}, {start}, tl.float32)") for start in starts]
         with self.along_the_row():
@@ -144,8 +139,8 @@ def generate(fusion: Fusion, arrays: Values, config: Config) -> Kernel:
     with kernel.loop(f"for step in range({kernel.steps}):"):
         first = f"(program * {kernel.steps} + step) * {kernel.rows}"
         kernel.write(f"row = {first} + tl.arange(0, {kernel.rows})[:, None]")
-        for nodes in _rounds([*(terms | by_row).values()]):
-            kernel.reduce(nodes)
+        for trip in schedule([*(terms | by_row).values()], {}, online=False):
+            kernel.reduce(trip.reductions)
         for name, node in by_row.items():
             kernel.store(name, node, (height, 1))
         with kernel.along_the_row():

@@ -57,7 +57,7 @@ class _Trial:
 def device_seconds(run: Callable[[], Any]) -> float:
     """The least of several times, as other processes can only add to one."""
     jax.block_until_ready(run())
-    if jax.devices()[0].client.platform_version.count("cuda"):
+    if "cuda" in jax.devices()[0].client.platform_version:
         from jax.experimental.mosaic.gpu import profiler
 
         milliseconds: Any = profiler.measure(run, iterations=10)()[1]
@@ -192,7 +192,7 @@ def measure(case: Case, interpret: bool, exclusive: AbstractContextManager[Any])
                 for stage in points:
                     if op.gpu_kernels and op.gpu_kernels.has(choice.backend, stage):  # type: ignore[arg-type]
                         seconds[stage][choice] = device_seconds(calls[stage])
-                        moved[stage] = _bytes_moved(calls[stage])
+                        moved[stage] = moved[stage] or _bytes_moved(calls[stage])
         source = jnp.zeros((case.rows, case.width), case.dtype)
         per_byte = device_seconds(lambda: -source) / (2 * source.nbytes)
         of_stock = stock.calls(arguments, g)

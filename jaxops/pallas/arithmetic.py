@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._formula.graph import Node, ancestors
-from jaxops.pallas.passes import Pass
+from jaxops._formula.passes import Pass
 from jaxops.pallas.tiles import Tile
 
 Known = dict[Node, Array]
@@ -20,7 +20,7 @@ _KINDS: dict[str, Any] = {
 
 
 def can_approximate(nodes: Iterable[Node]) -> bool:
-    """Whether the GPU's one-instruction functions are good to about 1e-6 for this formula.
+    """Whether the GPU's one-instruction functions are good to about 1e-6 for all ``nodes``.
 
     Mosaic has one switch for them all. Its tanh, sine and cosine are far coarser, and a logarithm
     near 1 has only an absolute bound, which is enough for that of a sum of exponentials. A
@@ -28,7 +28,7 @@ def can_approximate(nodes: Iterable[Node]) -> bool:
     """
     return not any(
         node.kind in ("tanh", "sin", "cos", "round") or (node.kind == "log" and not node.round)
-        for node in ancestors(nodes)
+        for node in nodes
     )
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._formula.graph import REDUCTIONS, Node
+from jaxops._formula.passes import Pass
 from jaxops.pallas.arithmetic import Arithmetic, Chunk, Known
 from jaxops.pallas.buffers import Extent
-from jaxops.pallas.passes import Pass
 from jaxops.pallas.tiling import Home, Segment, Tiling
 
 GRID = "jaxops_block"

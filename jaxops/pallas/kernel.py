@@ -10,11 +10,11 @@ from jaxops._base import compat
 from jaxops._base.dtypes import is_float
 from jaxops._formula.fusion import Fusion, Values
 from jaxops._formula.graph import REDUCTIONS, ancestors, derived, trace
+from jaxops._formula.passes import schedule
 from jaxops.pallas.arithmetic import Arithmetic, can_approximate
 from jaxops.pallas.block import GRID, Block, Program
 from jaxops.pallas.buffers import Extent, allocate, extent, finish, stored, work_of
 from jaxops.pallas.config import Config
-from jaxops.pallas.passes import schedule
 from jaxops.pallas.tiles import Tile
 from jaxops.pallas.tiling import THREADS, Home, Tiling, Work, plan
 
@@ -120,8 +120,8 @@ def _reread_bytes(program: Program, work: Work) -> int:
         tiling.chunks_in(Home.GLOBAL) * tiling.chunk * sum(work.inputs) * (len(program.passes) > 1)
     )
     sums = 0 if tiling.prefetches else 4 * tiling.span * work.column_sums
-    # With their shared memory full, three blocks share each of 132 SMs.
-    resident_rows = min(tiling.blocks, 3 * 132) * THREADS // tiling.threads_per_row
+    # With their shared memory full, three blocks share each SM of an H100.
+    resident_rows = min(tiling.blocks, 3 * Config().cores) * THREADS // tiling.threads_per_row
     if resident_rows * (far + sums) <= _L2_BYTES:
         return 0
     return ((len(program.passes) - 1) * far + 2 * sums) * tiling.covered_rows

@@ -179,14 +179,9 @@ def _streamed(tiling: Tiling, work: Work, config: Config) -> Tiling:
     """A loop along the row. As much as fits waits in shared memory for the later passes."""
     load_bytes = tiling.vector * max(sum(work.inputs), 1)
     step = max(min(config.step_bytes // load_bytes, _MOST_LOADS // max(len(work.inputs), 1)), 1)
-    room = config.shared_memory_bytes // (THREADS * load_bytes) if work.revisits else 0
-    held = (
-        0
-        if tiling.tile_rows > 1
-        else tiling.chunks
-        if tiling.chunks <= room
-        else room // step * step
-    )
+    stages = work.revisits and tiling.tile_rows == 1
+    room = config.shared_memory_bytes // (THREADS * load_bytes) if stages else 0
+    held = tiling.chunks if tiling.chunks <= room else room // step * step
     segments = []
     for first, count, home in ((0, held, Home.SHARED), (held, tiling.chunks - held, Home.GLOBAL)):
         # A last chunk that overlaps needs a mask, and so stays outside the loop.
