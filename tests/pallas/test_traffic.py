@@ -1,4 +1,4 @@
-"""Guards on the bytes that the kernels move."""
+"""Guards on the bytes that the kernels move, and on their spills."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 from jaxops._report.compiler import lower_for
-from tests.support.gpu_cases import Case, backward_alone, both_passes, compiled
+from tests.support.gpu_cases import Case, backward_alone, both_passes, compiled, kernel_profile
 from tests.support.traffic import Traffic
 
 GUARDED = [
@@ -23,6 +23,8 @@ def test_the_default_is_near_the_floor_and_no_worse_than_stock(case, gpu_compile
     moved = both_passes(case, "default")
     assert 0.99 <= moved.bytes / case.floors()[1] <= 1.1
     assert moved.bytes <= 1.01 * both_passes(case, "stock").bytes
+    kernels = [kernel_profile(case, "default", stage) for stage in ("forward", "backward")]
+    assert {kernel.spilled_bytes for kernel in kernels if kernel} == {0}
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,7 @@ def test_the_default_is_near_the_floor_and_no_worse_than_stock(case, gpu_compile
 )
 def test_elementwise_kernels_are_near_the_floor(case, gpu_compiler):
     assert 0.99 <= backward_alone(case, "pallas").bytes / case.floors()[0] <= 1.1
+    assert kernel_profile(case, "pallas", "backward").spilled_bytes == 0
 
 
 def bfloat16(*shape):
