@@ -51,7 +51,11 @@ def test_it_checks_times_prints_and_saves(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "op", [matrix_cell(op, id=op, quick=op == "linear_cross_entropy") for op in grid.tunable_ops()]
+    "op",
+    [
+        matrix_cell(op, id=op, quick=op in ("linear_cross_entropy", "max_pool"))
+        for op in grid.tunable_ops()
+    ],
 )
 def test_every_op_with_a_kernel_passes_its_check(op):
     found = measure(grid.cases([op], grid.TINY)[0], True, contextlib.nullcontext())

@@ -104,7 +104,8 @@ def _from_input(call: Call, g: Array, inputs: Array, geometry: Geometry) -> Valu
 
 
 def _gradient(call: Call, g: Array, winners: Array, geometry: Geometry) -> Array:
-    if not call.request.names_kernel or g.size == 0:
+    may_use_kernel = call.request.names_kernel or call.request.tuning is not None
+    if not may_use_kernel or g.size == 0:
         return gather_gradient(g, winners, geometry)
     # It is imported here, so that a program without kernels does not wait for their code.
     from jaxops.pallas.gather import gather_windows
