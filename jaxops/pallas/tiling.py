@@ -209,6 +209,8 @@ def _persistent(tiling: Tiling, work: Work, config: Config) -> Tiling:
 
 def _blocks_per_core(tiling: Tiling, work: Work, home: Home) -> int:
     """Of those that prefetch."""
+    if home is Home.SHARED:
+        return 2  # The compiler gives a thread that stages its rows nearly all of its registers.
     fitting = REGISTERS_PER_CORE / (THREADS * _registers(tiling, work, home))
     prefetched = THREADS * tiling.chunks * tiling.vector * max(sum(work.inputs), 1)
     needed = min(math.ceil(_LEAST_PREFETCHED / prefetched), int(fitting))
