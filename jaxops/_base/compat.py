@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +14,10 @@ from jax._src.core import Literal as Literal
 from jax._src.core import Primitive as Primitive
 from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax._src.core import jaxpr_as_fun as jaxpr_as_fun
+from jax._src.core import set_current_trace as set_current_trace
 from jax._src.core import trace_state_clean as trace_state_clean
 from jax._src.core import unmapped_aval as unmapped_aval
+from jax._src.interpreters.ad import backward_pass as backward_pass
 from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr
 from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr2
 from jax._src.interpreters.partial_eval import close_jaxpr as close_jaxpr
@@ -22,7 +25,7 @@ from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
 from jax._src.interpreters.pxla import get_default_device as get_default_device
 from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
 from jax._src.util import weakref_lru_cache as weakref_lru_cache
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
 
 JAX_VERSION = jax.__version_info__[:2]
 # Before that, a minimum or maximum in or beside a large reduction skips NaN on a CPU.
@@ -95,7 +98,63 @@ def cudnn_differentiates_any_bias() -> bool:
 def without_dead_code(program: Any) -> Any:
     """A closed jaxpr with the same inputs, and only the equations that its results need."""
     live, _ = dce_jaxpr(program.jaxpr, [True] * len(program.out_avals), instantiate=True)
-    return type(program)(live, program.consts)
+    return closed(live, program.consts)
+
+
+def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """``rule`` takes the used results and the equation. JAX 0.12 passes more between those."""
+    dce_rules[primitive] = lambda used_outputs, *rest: rule(used_outputs, rest[-1])
+
+
+def closed(jaxpr: Any, constants: Any) -> Any:
+    from jax._src.core import ClosedJaxpr
+
+    return ClosedJaxpr(jaxpr, constants) if constants else close_jaxpr(jaxpr)
+
+
+def linearize_for_vjp(
+    function: Callable[..., list[Any]], primals: tuple[Any, ...]
+) -> tuple[list[Any], list[bool], Any, list[Any]]:
+    """What ``jax.vjp`` computes and hides. ``jax.linearize`` would follow other rules.
+
+    That is the outputs, which of them have no tangent, a linear jaxpr from the residuals and the
+    tangents to the other outputs' tangents, and the residuals.
+    """
+    from jax._src.interpreters import ad
+
+    flatten = ad.ft.flatten
+    outputs, is_zero, linear, residuals, *structured = ad.linearize(
+        function, flatten(primals), is_vjp=True
+    )
+    linear, later = convert_constvars_jaxpr(linear), jax.tree.leaves(structured)
+    if later:  # From JAX 0.11 some residuals may come after the tangents.
+        first, inputs = len(residuals), linear.invars
+        inputs = [*inputs[:first], *inputs[-len(later) :], *inputs[first : -len(later)]]
+        linear = linear.replace(invars=inputs)
+    return outputs.unflatten(), [*is_zero], linear, [*residuals, *later]
+
+
+def checkify_call(*args: Any, jaxpr: Any, **_: Any) -> Any:
+    """``checkify``'s rule for a primitive that evaluates ``jaxpr``."""
+    from jax._src.checkify import checkify_jaxpr
+
+    start = len(args) - len(jaxpr.in_avals)
+    *context, error, enabled = args[:start]  # Only JAX 0.12 has a context.
+    return checkify_jaxpr(*context, jaxpr, enabled, error, *args[start:])
+
+
+def sparsify_call(environment: Any, *operands: Any, jaxpr: Any, **_: Any) -> Any:
+    """``sparsify``'s rule for a primitive that evaluates ``jaxpr``."""
+    from jax.experimental.sparse.transform import eval_sparse
+
+    return eval_sparse(*opened(jaxpr), operands, environment)
+
+
+def without_scan3() -> Any:
+    """A context for JAX's present ``scan``. Its next has no reverse mode, and no ``vmap``."""
+    from jax._src import config
+
+    return config.scan3(False)
 
 
 def opened(program: Any) -> tuple[Any, Any]:

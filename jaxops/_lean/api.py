@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
@@ -13,19 +12,13 @@ import jax
 from jaxops._base import compat
 from jaxops._base.checks import reject
 from jaxops._base.public import public
+from jaxops._lean import modules
 from jaxops._lean.call import lean_call
 from jaxops._lean.choice import Region
-from jaxops._lean.nnx_state import with_updates
+from jaxops._lean.tracing import call_as_jaxpr
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 @overload
@@ -61,17 +54,14 @@ def lean(fn: Any = None, *, recompute: float = 0.0) -> Any:
 
     @functools.wraps(fn, updated=())
     def lean_fn(*args: Any, **kwargs: Any) -> Any:
-        if compat.trace_state_clean():  # Nothing can be differentiating this call.
+        # Outside any trace, nothing can be differentiating this call.
+        if compat.trace_state_clean() or _is_debugged_op_by_op():
             return fn(*args, **kwargs)
         try:
-            call = fn, args, kwargs
-            return with_updates(functools.partial(_traced, region, call), *call)
-        except _untraceable() as error:
-            cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
-        result = fn(*args, **kwargs)
-        message = f"jaxops.lean: fn runs unchanged, since it cannot be traced ({cause})"
-        warnings.warn(message, stacklevel=2)
-        return result
+            return _under_plan(region, fn, args, kwargs)
+        except Exception as error:  # Code that reads a tracer's value may raise anything.
+            cause = _summary(error)
+        return _unchanged(cause, fn, args, kwargs)
 
     return lean_fn
 
@@ -85,25 +75,38 @@ def _as_share(recompute: Any) -> float:
     return float(recompute)
 
 
-def _untraceable() -> tuple[type[Exception], ...]:
-    """The errors of a function that reads an array's value, or updates a module it closes over."""
-    flax = sys.modules.get("flax.errors")
-    return _NEEDS_VALUES if flax is None else (*_NEEDS_VALUES, flax.TraceContextError)
+def _is_debugged_op_by_op() -> bool:
+    """Whether JAX checks each result for NaN or inf, which ``lean``'s steps use on the way."""
+    is_checked = jax.debug_nans.value or jax.debug_infs.value
+    return is_checked and not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 
 
-def _traced(region: Region, call: Any, fn: Callable[..., Any], *args: Any) -> Any:
-    """The arguments enter as constants, so whatever is concrete or static stays so."""
-    given = {id(leaf): leaf for leaf in jax.tree.leaves((call, args))}
-    results: list[Any] = []
+def _under_plan(region: Region, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def evaluate(jaxpr: Any, *operands: Any) -> Any:
+        return lean_call(jaxpr, region, *operands)
 
-    def computed() -> dict[int, Any]:
-        results[:] = jax.tree.flatten(fn(*args))
-        leaves = enumerate(results[0])
-        return {i: x for i, x in leaves if isinstance(x, jax.core.Tracer) and id(x) not in given}
+    modules.check_leaves_haiku_alone(lambda: fn(*args, **kwargs))
+    with modules.linen_names_restored_on_error():
+        return call_as_jaxpr(evaluate, fn, args, kwargs)
 
-    traced, places = jax.make_jaxpr(computed, return_shape=True)()
-    program, operands = compat.with_constants_as_inputs(traced)
-    leaves, structure = results
-    for place, array in zip(sorted(places), lean_call(program, region, *operands), strict=True):
-        leaves[place] = array
-    return jax.tree.unflatten(structure, leaves)
+
+def _unchanged(cause: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """If the fault is in ``fn`` itself, this raises it just as a plain call does."""
+    try:
+        result = fn(*args, **kwargs)
+    except Exception as error:
+        # Linen does not run a module's setup again once it has been cut short.
+        if modules.is_in_linen() and _summary(error) != cause:
+            raise RuntimeError(
+                f"jaxops.lean: fn cannot be traced inside this Linen module ({cause}); wrap the "
+                "loss, outside Module.apply, and not a block"
+            ) from error
+        raise
+    message = f"jaxops.lean: fn runs unchanged, since it cannot be traced ({cause})"
+    warnings.warn(f"{message}. If it uses a module that it closes over, wrap the loss", stacklevel=3)
+    return result
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,44 +1,51 @@
-"""The primitive that stands for a function under ``lean``, and its derivative.
+"""The primitive that stands for a function under ``lean``.
 
 It is a primitive so that ``vmap`` maps the function before its residuals are chosen, and so that
-nothing is planned unless it is differentiated.
+nothing is planned unless it is differentiated. Every other transformation sees through it.
 """
 
 import contextlib
 import dataclasses
 import gc
+import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxops._base import compat
 from jaxops._base.sharding import mesh_of
 from jaxops._lean import bodies, rewrites
 from jaxops._lean.choice import Plan, Planner, Region, best
+from jaxops._lean.derivative import plain_jvp, planned_jvp
 from jaxops._lean.graph import Graph, from_jaxpr
 from jaxops._lean.joint import Joint
 from jaxops._lean.rewrites.activations import compare_outputs
-from jaxops.vjp.core.batch_sum import BatchSum
-from jaxops.vjp.core.forward_mode import push_forward
+
+# These stage the call, map it or differentiate it.
+_TRACES_WITH_RULES = ("DynamicJaxprTrace", "BatchTrace", "JVPTrace", "LinearizeTrace")
+# JAX itself must see a ``checkify`` check, and a ref that the function makes.
+_EFFECTS_FOR_JAX = ("ErrorEffect", "InternalMutableArrayEffect")
 
 
 def lean_call(jaxpr: Any, region: Region, *operands: Any) -> list[Array]:
     """Evaluate a closed jaxpr, and choose its residuals if it is differentiated."""
     if not _can_plan(jaxpr):
         return _evaluate(*operands, jaxpr=jaxpr, region=region)
+    _register_with_interpreters()
     return _lean_p.bind(*operands, jaxpr=jaxpr, region=region)
 
 
 def _can_plan(jaxpr: Any) -> bool:
-    """JAX must see a mutable array or a ``checkify`` check, and a plan needs known sizes."""
+    """A plan needs plain arrays of known sizes."""
     types = (*jaxpr.in_avals, *jaxpr.out_avals)
     return (
         all(isinstance(each, jax.core.ShapedArray) for each in types)
         and not any(jax.export.is_symbolic_dim(size) for each in types for size in each.shape)
-        and not any(type(effect).__name__ == "ErrorEffect" for effect in jaxpr.effects)
+        and not any(type(effect).__name__ in _EFFECTS_FOR_JAX for effect in jaxpr.effects)
     )
 
 
@@ -71,10 +78,13 @@ def _plan(jaxpr: Any, region: Region, moving: tuple[int, ...], may_be_sharded: b
         compare_outputs(joint.forward)
         return joint
 
-    joint = differentiated(rewrites.replaced(graph, [s for s in replacements if not s.flops]))
-    if not joint.is_transposable():
+    try:
+        joint = differentiated(rewrites.replaced(graph, [s for s in replacements if not s.flops]))
+    except (ValueError, NotImplementedError):  # A while_loop, for one, has only forward mode.
         return None
-    steps = [*joint.forward.steps, *joint.backward(joint.floats).steps]
+    if not joint.floats:
+        return None
+    steps = [*joint.forward.steps, *joint.whole_backward.steps]
     budget = region.recompute * sum(step.flops for step in steps if not bodies.is_nested(step))
     plans = [*Planner(joint, region, may_be_sharded).plans(budget)]
     if 0 < (extra := sum(step.flops for step in replacements)) <= budget:
@@ -89,46 +99,9 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any, regio
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     mesh = mesh_of(primals)
     may_be_sharded = jax.device_count() > 1 if mesh.empty else mesh.size > 1
-    plan = _plan(jaxpr, region, moving, may_be_sharded)
-    if plan is None:
-        return _plain_jvp(jaxpr, primals, tangents, moving)
-    joint, scheduler, repeated = plan.joint, plan.scheduler, plan.repeated
-    if repeated is None:
-        saved, forward = joint.residuals, joint.forward
-    else:
-        saved, _ = scheduler.backward(joint.backward(joint.floats), repeated)
-        forward = scheduler.forward(joint.outputs, saved)
-    results = forward(*primals)
-    outputs = results[: len(joint.outputs)]
-    residuals, structure = jax.tree.flatten(results[len(outputs) :])
-
-    def pullback(residuals: Any, cotangents: Any, *, shared: Any, forward_mode: bool) -> Any:
-        given = {i: c for i, c in zip(joint.floats, cotangents, strict=True) if c is not None}
-        backward = joint.backward(tuple(given))
-        inputs = [*saved, *backward.inputs]
-        if repeated is not None:
-            _, backward = scheduler.backward(backward, repeated)
-        steps = [s for s in backward.steps if not (forward_mode and s.name == "barrier")]
-        run = dataclasses.replace(backward, inputs=inputs, steps=steps)
-        gradients = run(*jax.tree.unflatten(structure, residuals), *given.values())
-        pairs = zip(map(str, moving), gradients, strict=True)
-        return {name: BatchSum.of(g) if name in shared else g for name, g in pairs}
-
-    types = [jax.typeof(output).to_tangent_aval() for output in outputs]
-    pushed = push_forward(
-        pullback, residuals, {str(i): tangents[i] for i in moving}, [types[i] for i in joint.floats]
-    )
-    found = dict(zip(joint.floats, pushed, strict=True))
-    return outputs, [found.get(index, ad.Zero(type_)) for index, type_ in enumerate(types)]
-
-
-def _plain_jvp(jaxpr: Any, primals: Any, tangents: Any, moving: tuple[int, ...]) -> Any:
-    is_moving = [index in moving for index in range(len(primals))]
-    program, has_tangent = compat.jvp_jaxpr(jaxpr, is_moving, False)
-    results = compat.jaxpr_as_fun(program)(*primals, *(tangents[index] for index in moving))
-    outputs, pushed = results[: len(has_tangent)], iter(results[len(has_tangent) :])
-    pairs = zip(jaxpr.out_avals, has_tangent, strict=True)
-    return outputs, [next(pushed) if has else ad.Zero(t.to_tangent_aval()) for t, has in pairs]
+    if (plan := _plan(jaxpr, region, moving, may_be_sharded)) is None:
+        return plain_jvp(jaxpr, primals, tangents, moving)
+    return planned_jvp(plan, primals, tangents, moving)
 
 
 def _batch(axis: Any, operands: Sequence[Array], dims: Any, *, jaxpr: Any, region: Region) -> Any:
@@ -136,10 +109,49 @@ def _batch(axis: Any, operands: Sequence[Array], dims: Any, *, jaxpr: Any, regio
     return lean_call(mapped, region, *operands), out_dims
 
 
-_lean_p = compat.Primitive("jaxops_lean")
+def _without_dead_code(used_outputs: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    jaxpr, region = equation.params["jaxpr"], equation.params["region"]
+    if not any(used_outputs) and not jaxpr.effects:
+        return [False] * len(equation.invars), None
+    live, used = partial_eval.dce_jaxpr(compat.opened(jaxpr)[0], used_outputs)
+    kept = [index for index, is_used in enumerate(used) if is_used]
+    charged = frozenset(new for new, old in enumerate(kept) if old in region.charged)
+    return used, equation.replace(
+        invars=[*itertools.compress(equation.invars, used)],
+        outvars=[*itertools.compress(equation.outvars, used_outputs)],
+        params={
+            "jaxpr": compat.closed(live, jaxpr.consts),
+            "region": dataclasses.replace(region, charged=charged),
+        },
+        effects=live.effects,
+    )
+
+
+def _register_with_interpreters() -> None:
+    """``checkify`` and ``sparsify`` walk a jaxpr, with no trace. A program may never import them."""
+    if checkify := sys.modules.get("jax._src.checkify"):
+        checkify.error_checks[_lean_p] = compat.checkify_call
+    if sparse := sys.modules.get("jax.experimental.sparse.transform"):
+        sparse.sparse_rules_bcoo[_lean_p] = sparse.sparse_rules_bcsr[_lean_p] = compat.sparsify_call
+
+
+class _LeanPrimitive(compat.Primitive):
+    def bind_with_trace(self, trace: Any, operands: Any, types: Any, params: Any, /) -> Any:
+        if type(trace).__name__ in _TRACES_WITH_RULES:
+            return super().bind_with_trace(trace, operands, types, params)
+        with compat.set_current_trace(trace):
+            return _evaluate(*operands, **params)
+
+    def is_high(self, *types: Any, **params: Any) -> bool:
+        """Whether it holds equations that JAX must expand before it can lower them."""
+        return params["jaxpr"].is_high
+
+
+_lean_p = _LeanPrimitive("jaxops_lean")
 _lean_p.multiple_results = True
-_lean_p.def_impl(_evaluate)
+_lean_p.to_lojax = _evaluate
 _lean_p.def_effectful_abstract_eval(lambda *_, jaxpr, region: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_lean_p, mlir.lower_fun(_evaluate))
 ad.primitive_jvps[_lean_p] = _jvp
 batching.fancy_primitive_batchers[_lean_p] = _batch
+compat.register_dce_rule(_lean_p, _without_dead_code)

@@ -57,7 +57,7 @@ class Plan(NamedTuple):
 class Planner:
     def __init__(self, joint: Joint, region: Region, may_be_sharded: bool) -> None:
         self._joint, self._region = joint, region
-        self._backward = joint.backward(joint.floats)
+        self._backward = joint.whole_backward
         self._steps = steps = joint.forward.steps
         inputs = joint.forward.inputs
         self._charged = {inputs[index] for index in region.charged}

@@ -1,79 +1,82 @@
 """The forward and the backward pass of a function, as two graphs that share their values."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxops._base import compat
 from jaxops._lean.graph import Graph, Value, from_jaxpr, pruned
 
 
+class Backward(NamedTuple):
+    """The backward pass for the cotangents of some outputs.
+
+    Attributes:
+        graph: from those cotangents to the gradients.
+        argnums: the argument of each gradient. Any other's is a symbolic zero, since a real one
+            would make NaN of an infinite slope further back.
+        reached: the arguments on whose tangents those outputs depend.
+    """
+
+    graph: Graph
+    argnums: tuple[int, ...]
+    reached: frozenset[int]
+
+
 class Joint:
-    """``function``, differentiated by JAX with respect to the arguments at ``moving``.
+    """``function``, differentiated as by ``jax.vjp`` with respect to the arguments at ``moving``.
 
     Attributes:
         forward: computes ``outputs``, then the ``residuals`` that JAX would save.
         floats: the positions of the outputs that have a derivative.
+        backward: gives the ``Backward`` for a tuple of positions among ``floats``.
+        whole_backward: its graph for all of them.
     """
 
     def __init__(
         self, function: Callable[..., list[Any]], types: Sequence[Any], moving: Sequence[int]
     ) -> None:
-        def linearized(*arguments: Any) -> Any:
+        def linearized(*arguments: Any) -> list[Any]:
             def of_moving(*moved: Any) -> list[Any]:
                 given = dict(zip(moving, moved, strict=True))
-                outputs = function(*(given.get(*pair) for pair in enumerate(arguments)))
-                self.floats = _with_tangents(outputs)
-                return outputs
+                return function(*(given.get(*pair) for pair in enumerate(arguments)))
 
-            return jax.linearize(of_moving, *(arguments[index] for index in moving))
+            outputs, is_zero, self._linear, residuals = compat.linearize_for_vjp(
+                of_moving, tuple(arguments[index] for index in moving)
+            )
+            self.floats = tuple(index for index, zero in enumerate(is_zero) if not zero)
+            self._output_count = len(outputs)
+            return [*outputs, *residuals]
 
-        program, (outputs, linear) = jax.make_jaxpr(linearized, return_shape=True)(*types)
-        self.forward = from_jaxpr(program)
-        self.outputs = self.forward.outputs[: len(outputs)]
-        self.residuals = self.forward.outputs[len(outputs) :]
-        self._linear = jax.tree.structure(linear)
-        self._moving_types = [types[index] for index in moving]
+        self.forward = from_jaxpr(jax.make_jaxpr(linearized)(*types))
+        self.outputs = self.forward.outputs[: self._output_count]
+        self.residuals = self.forward.outputs[self._output_count :]
+        self._moving = moving
         self.backward = functools.cache(self._backward)
+        self.whole_backward = self.backward(self.floats).graph
 
-    def is_transposable(self) -> bool:
-        """A ``while_loop``, for one, has only a forward derivative."""
-        try:
-            return bool(self.floats and self.backward(self.floats))
-        except (ValueError, NotImplementedError):
-            return False
+    def _backward(self, given: tuple[int, ...]) -> Backward:
+        # A scan makes up a cotangent of 0 for each carry, unless the carry is removed as dead code.
+        linear, used = dce_jaxpr(self._linear, [index in given for index in self.floats])
+        residuals = [*itertools.compress(self.residuals, used)]
+        reached = [*itertools.compress(self._moving, used[len(self.residuals) :])]
+        unknowns = [ad.UndefinedPrimal(tangent.aval) for tangent in linear.invars[len(residuals) :]]
+        argnums: list[int] = []
 
-    def _backward(self, given: tuple[int, ...]) -> Graph:
-        """From the cotangents of the outputs at ``given`` to the gradients.
-
-        Other outputs get none at all: a cotangent of 0 would make NaN of an infinite slope.
-        """
-
-        def transposed(residuals: list[Any], cotangents: list[Any]) -> Any:
-            def linear(*tangents: Any) -> list[Any]:
-                pushed = jax.tree.unflatten(self._linear, residuals)(*tangents)
-                return [pushed[index] for index in given]
-
-            return jax.linear_transpose(linear, *self._moving_types)(cotangents)
+        def transposed(residuals: list[Any], cotangents: list[Any]) -> list[Any]:
+            found = compat.backward_pass(linear, True, (), [*residuals, *unknowns], cotangents)
+            pairs = zip(reached, found[len(residuals) :], strict=True)
+            gradients = {index: g for index, g in pairs if not isinstance(g, ad.Zero | None)}
+            argnums.extend(gradients)
+            return [*gradients.values()]
 
         cotangents = [Value(self.outputs[index].aval.to_ct_aval()) for index in given]
-        types = [[value.aval for value in values] for values in (self.residuals, cotangents)]
-        graph = from_jaxpr(jax.make_jaxpr(transposed)(*types), [*self.residuals, *cotangents])
-        return pruned(Graph(cotangents, graph.steps, graph.outputs))
-
-
-def _with_tangents(arrays: Sequence[Any]) -> tuple[int, ...]:
-    """The positions of the arrays that depend on what is being differentiated."""
-    found: set[int] = set()
-
-    def note(primals: Any, tangents: Any) -> Any:
-        found.update(i for i, t in tangents[0].items() if not isinstance(t, SymbolicZero))
-        return (), ()
-
-    probe = jax.custom_jvp(lambda _: ())
-    probe.defjvp(note, symbolic_zeros=True)
-    probe({i: a for i, a in enumerate(arrays) if jnp.issubdtype(jax.typeof(a).dtype, jnp.inexact)})
-    return tuple(sorted(found))
+        types = [[value.aval for value in values] for values in (residuals, cotangents)]
+        graph = from_jaxpr(jax.make_jaxpr(transposed)(*types), [*residuals, *cotangents])
+        graph = pruned(Graph(cotangents, graph.steps, graph.outputs))
+        return Backward(graph, tuple(argnums), frozenset(reached))

@@ -1,58 +1,76 @@
-"""NNX lets only the trace that made an object update it, so a traced function gets copies."""
+"""Lends NNX objects to a trace, since only the trace that owns an object may update it.
 
-import functools
-import inspect
+The function gets the user's own objects. With copies, one that it also closes over would go stale.
+"""
+
+import contextlib
+import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
+from jaxops._lean import pytrees
 
 
-def with_updates(trace: Callable[..., Any], fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run ``fn`` under ``trace(function, *args)``, and keep its updates to NNX objects."""
-    nnx: Any = sys.modules.get("flax.nnx")
-
-    def is_stateful(node: Any) -> bool:
-        return nnx is not None and isinstance(node, nnx.Pytree | nnx.Variable)
-
-    def stateful_in(tree: Any) -> dict[int, Any]:
-        return {id(x): x for x in jax.tree.leaves(tree, is_leaf=is_stateful) if is_stateful(x)}
-
-    if inspect.ismethod(fn):
-        fn, args = fn.__func__, (fn.__self__, *args)
-    nodes = stateful_in((fn, args, kwargs))
-    rights = {key: _rights(nnx, node) for key, node in nodes.items()}
-    # Copies are written back, which NNX refuses for the variables of an outer trace. Those cannot
-    # be updated anyway, so they go in as they are. An object with both kinds may share variables
-    # with any other, and then none is copied.
-    copied = [key for key, found in rights.items() if found == {True}]
-    if not copied or {True, False} in rights.values():
-        return trace(lambda: fn(*args, **kwargs))
-
-    def run(*copies: Any) -> Any:
-        copy_of = dict(zip(copied, copies, strict=True))
-
-        def replaced(tree: Any) -> Any:
-            if not stateful_in(tree):  # Rebuilding a dict would sort it.
-                return tree
-            return jax.tree.map(lambda x: copy_of.get(id(x), x), tree, is_leaf=is_stateful)
-
-        return replaced(fn)(*map(replaced, args), **{k: replaced(v) for k, v in kwargs.items()})
-
-    lift = nnx.transforms.general
-    pure = functools.partial(trace, lift.merge_inputs(run))
-    return lift.split_inputs(pure)(*(nodes[key] for key in copied))
+def is_object(node: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and issubclass(type(node), nnx.Pytree | nnx.Variable)
 
 
-def _rights(nnx: Any, node: Any) -> set[bool]:
-    """Whether the present trace may update each of the variables in ``node``."""
+def attributes(node: Any) -> dict[str, Any]:
+    return node.__getstate__() if _is_variable(node) else vars(node)
 
-    def can_update(variable: Any) -> bool:
-        try:
-            variable.set_raw_value(variable.get_raw_value())
-        except sys.modules["flax.errors"].TraceContextError:
-            return False
-        return True
 
-    return {can_update(part) for _, part in nnx.iter_graph(node) if isinstance(part, nnx.Variable)}
+def set_attribute(node: Any, name: str, value: Any) -> None:
+    """Without the checks and hooks of an assignment, which have already run."""
+    object.__setattr__(node, name, value)
+
+
+def contents(tree: Any) -> list[Any]:
+    """The leaves and the NNX objects in ``tree``, and all that those objects hold."""
+    found: dict[int, Any] = {}
+    pending = [tree]
+    while pending:
+        for leaf in pytrees.flatten(pending.pop(), is_object)[0]:
+            if is_object(leaf) and id(leaf) not in found:
+                pending.append([*attributes(leaf).values()])
+            found[id(leaf)] = leaf
+    return [*found.values()]
+
+
+def owned(nodes: Iterable[Any]) -> list[Any]:
+    """The NNX objects that the present trace may update."""
+    return [node for node in nodes if is_object(node) and _holder(node)._trace_state.is_valid()]
+
+
+def claim(objects: Iterable[Any]) -> None:
+    """Make the present trace their owner."""
+    for holder in map(_holder, objects):
+        set_attribute(holder, "_trace_state", type(holder._trace_state)())
+
+
+@contextlib.contextmanager
+def restored_on_error(objects: list[Any]) -> Iterator[None]:
+    def kept(value: Any) -> Any:
+        return copy.copy(value) if type(value) in (list, dict) else value
+
+    before = [{name: kept(value) for name, value in attributes(node).items()} for node in objects]
+    try:
+        yield
+    except BaseException:
+        for node, values in zip(objects, before, strict=True):
+            for name in attributes(node).keys() - values.keys():
+                object.__delattr__(node, name)
+            for name, value in values.items():
+                set_attribute(node, name, value)
+        claim(objects)
+        raise
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, sys.modules["flax.nnx"].Variable)
+
+
+def _holder(node: Any) -> Any:
+    """What records the owner of ``node``."""
+    return node if _is_variable(node) else node._pytree__state

@@ -8,6 +8,7 @@ Forward mode evaluates it, as the transpose of the backward rule.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import Any, Protocol
 
 import jax
@@ -16,12 +17,15 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._base.compat import Primitive, unmapped_aval
+from jaxops._base.compat import Primitive, register_dce_rule, unmapped_aval
 from jaxops.vjp.core.batch_sum import BatchSum
 
 
 class Pullback(Protocol):
-    """A backward rule over flat lists, with gradients by operand. A cotangent may be None."""
+    """A backward rule over flat lists, with gradients by operand.
+
+    A cotangent may be None, and a gradient may be left out: both are symbolic zeros.
+    """
 
     def __call__(
         self,
@@ -31,6 +35,10 @@ class Pullback(Protocol):
         shared: frozenset[str],
         forward_mode: bool,
     ) -> dict[str, Any]: ...
+
+
+# From which outputs are used, to which of the residuals, and then of the tangents, they need.
+Needs = Callable[[Sequence[bool]], list[bool]]
 
 
 def with_forward_mode(function: jax.custom_vjp) -> Callable[[Mapping[str, Array]], Any]:
@@ -71,15 +79,20 @@ def push_forward(
     residuals: Sequence[Array],
     tangents: Mapping[str, Array],
     out_types: Sequence[Any],
+    needs: Needs | None = None,
 ) -> list[Array]:
-    """The outputs' tangents: the linear function of ``tangents`` that ``pullback`` transposes."""
+    """The outputs' tangents: the linear function of ``tangents`` that ``pullback`` transposes.
+
+    With ``needs``, JAX can remove dead outputs. ``pullback`` then gets None for a dead residual.
+    """
     settings = {"pullback": pullback, "names": tuple(tangents), "out_types": tuple(out_types)}
-    return _pushforward_p.bind(*residuals, *tangents.values(), **settings)
+    return _pushforward_p.bind(*residuals, *tangents.values(), **settings, needs=needs)
 
 
 def _split(operands: Sequence[Any], names: Sequence[str]) -> tuple[Sequence[Any], Sequence[Any]]:
     """The primitive's operands are the residuals, then one tangent for each of ``names``."""
-    return operands[: -len(names)], operands[-len(names) :]
+    count = len(operands) - len(names)
+    return operands[:count], operands[count:]
 
 
 def _gradients(
@@ -88,19 +101,19 @@ def _gradients(
     residuals: Sequence[Array],
     cotangents: Sequence[Array | None],
     forward_mode: bool,
-) -> list[Array]:
+) -> dict[str, Array]:
     found = pullback(residuals, cotangents, shared=frozenset(), forward_mode=forward_mode)
-    return [g.compute() if isinstance(g := found[name], BatchSum) else g for name in names]
+    return {n: g.compute() if isinstance(g, BatchSum) else g for n, g in found.items() if n in names}
 
 
 def _evaluate(
-    *operands: Array, pullback: Pullback, names: Sequence[str], out_types: Sequence[Any]
+    *operands: Array, pullback: Pullback, names: Sequence[str], out_types: Sequence[Any], **_: Any
 ) -> list[Array]:
     residuals, tangents = _split(operands, names)
     linear = functools.partial(_gradients, pullback, names, residuals, forward_mode=True)
     # A rule is linear in its cotangents, but need not be written so that JAX can see it.
-    _, transpose = jax.vjp(linear, [ad.instantiate_zeros(ad.Zero(t)) for t in out_types])
-    return transpose(list(tangents))[0]
+    gradients, transpose = jax.vjp(linear, [ad.instantiate_zeros(ad.Zero(t)) for t in out_types])
+    return transpose({n: t for n, t in zip(names, tangents, strict=True) if n in gradients})[0]
 
 
 def _transpose(
@@ -111,7 +124,41 @@ def _transpose(
         return [None] * len(operands)
     residuals = _split(operands, names)[0]
     gradients = _gradients(pullback, names, residuals, given, forward_mode=False)
-    return [*(None for _ in residuals), *gradients]
+    return [*(None for _ in residuals), *map(gradients.get, names)]
+
+
+def _without_dead_code(used_outputs: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    pullback, names, needs = (equation.params[name] for name in ("pullback", "names", "needs"))
+    if not any(used_outputs):
+        return [False] * len(equation.invars), None
+    used = [True] * len(equation.invars) if needs is None else needs(used_outputs)
+    if needs is None or all([*used, *used_outputs]):
+        return used, equation
+    used_residuals, used_tangents = _split(used, names)
+
+    def live_pullback(residuals: Sequence[Any], cotangents: Sequence[Any], **context: Any) -> Any:
+        residuals = _spread(residuals, used_residuals, None)
+        return pullback(residuals, _spread(cotangents, used_outputs, None), **context)
+
+    def live_needs(outputs: Sequence[bool]) -> list[bool]:
+        return [*compress(needs(_spread(outputs, used_outputs, False)), used)]
+
+    return used, equation.replace(
+        invars=[*compress(equation.invars, used)],
+        outvars=[*compress(equation.outvars, used_outputs)],
+        params={
+            "pullback": live_pullback,
+            "names": tuple(compress(names, used_tangents)),
+            "out_types": tuple(compress(equation.params["out_types"], used_outputs)),
+            "needs": live_needs,
+        },
+    )
+
+
+def _spread(items: Sequence[Any], places: Sequence[bool], fill: Any) -> list[Any]:
+    """``items`` where ``places`` is true, and ``fill`` elsewhere."""
+    remaining = iter(items)
+    return [next(remaining) if is_taken else fill for is_taken in places]
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
@@ -132,6 +179,7 @@ def _batch(
     pullback: Pullback,
     names: Sequence[str],
     out_types: Sequence[Any],
+    needs: Needs | None,
 ) -> tuple[Sequence[Array], list[int | None]]:
     residuals, tangents = _split(operands, names)
     residual_dims, tangent_dims = _split(dims, names)
@@ -159,7 +207,7 @@ def _batch(
     pairs = zip(tangents, tangent_dims, strict=True)
     tangents = [t if dim is None else jnp.moveaxis(t, dim, 0) for t, dim in pairs]
     types = tuple(unmapped_aval(axis.size, out_dim, t, axis.explicit_mesh_axis) for t in out_types)
-    out = _pushforward_p.bind(*residuals, *tangents, pullback=batched, names=names, out_types=types)
+    out = push_forward(batched, residuals, dict(zip(names, tangents, strict=True)), types, needs)
     return out, [out_dim] * len(out)
 
 
@@ -171,3 +219,4 @@ mlir.register_lowering(_pushforward_p, mlir.lower_fun(_evaluate))
 ad.primitive_transposes[_pushforward_p] = _transpose
 ad.primitive_jvps[_pushforward_p] = _jvp
 batching.fancy_primitive_batchers[_pushforward_p] = _batch
+register_dce_rule(_pushforward_p, _without_dead_code)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxops._base import compat
 from jaxops.vjp.core.record import OPS, Op
 
 
@@ -32,6 +33,7 @@ class RuleContext(NamedTuple):
             jax.default_matmul_precision(self.matmul_precision),
             jax.disable_jit(self.jit_is_disabled and not as_one_step),
             standard_promotion(),
+            compat.without_scan3(),
         ):
             return jax.jit(bound)() if as_one_step else bound()
 
