@@ -265,9 +265,9 @@ def scopes(equation: Any) -> list[str]:
     return [scope.name for scope in equation.source_info.name_stack.stack]
 
 
-def origin(jaxpr: Any) -> tuple[str, str]:
-    """The name and the file of the function that was traced to ``jaxpr``."""
-    return jaxpr.debug_info.func_name, jaxpr.debug_info.func_filename or ""
+def origin(traced: Any) -> tuple[str, str]:
+    """The name and the file of the function behind a jaxpr, or behind a custom JVP's rule."""
+    return traced.debug_info.func_name, traced.debug_info.func_filename or ""
 
 
 def is_checkpoint(equation: Any) -> bool:

@@ -142,10 +142,6 @@ class _LeanPrimitive(compat.Primitive):
         with compat.set_current_trace(trace):
             return _evaluate(*operands, **params)
 
-    def is_high(self, *types: Any, **params: Any) -> bool:
-        """Whether it holds equations that JAX must expand before it can lower them."""
-        return params["jaxpr"].is_high
-
 
 _lean_p = _LeanPrimitive("jaxops_lean")
 _lean_p.multiple_results = True

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._base.dtypes import compute_dtype
+from jaxops._dispatch.devices import target_device
 from jaxops._lean.graph import Step, Value, made_by, unbroadcast
 from jaxops._lean.rewrites import patterns
 from jaxops._lean.rewrites.patterns import Read, Readers, Replacement, free_axes
@@ -31,11 +33,15 @@ class _Named(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    """``product``, scaled and capped, with a ``bias`` or else ``fill`` where ``mask`` hides it."""
+    """``product``, scaled and capped, with a ``bias`` or else ``fill`` where ``mask`` hides it.
+
+    ``dtype`` is the least precise that they have from then on.
+    """
 
     product: _Named
     scale: float
     cap: float | None
+    dtype: Any
     bias: _Named | None = None
     mask: _Named | None = None
     hides_where: bool = False
@@ -124,14 +130,23 @@ def _attention(
         mask,
         softcap=scores.cap,
     )
-    mixed = attend(operands, scores.scale, Window(), None, None, averages_empty_rows=True)
-    if bias is not None or scores.fill == -math.inf:
+    # Rounding decides the weights of a row that a bias hides whole, and cuDNN has its own.
+    implementation, sum_dtype = (None, None) if bias is None else ("xla", _rounding(scores.dtype))
+    mixed = attend(operands, scores.scale, Window(), None, implementation, True, sum_dtype)
+    if bias is not None or scores.fill < float(jnp.finfo(scores.dtype).min):
         # The softmax of a row with nothing but -inf is NaN.
-        is_empty = ~(mask if bias is None else bias != -math.inf).any(-1, keepdims=True)
+        is_finite = mask if bias is None else bias.astype(scores.dtype) != -math.inf
+        is_empty = ~is_finite.any(-1, keepdims=True)
         mixed *= jnp.where(is_empty.swapaxes(1, 2), jnp.nan, 1).astype(mixed.dtype)
     names = [name for axis in per_query for name in axis]
     mixed = mixed.reshape([out.shape[out.names.index(name)] for name in names])
     return mixed.transpose([*map(names.index, out.names)]).astype(out.value.aval.dtype)
+
+
+def _rounding(dtype: Any) -> Any:
+    """What XLA rounds a sum of this dtype to, if it is narrow. A CPU keeps bfloat16 in float32."""
+    is_rounded = dtype == jnp.float16 or (dtype == jnp.bfloat16 and target_device([]).is_gpu)
+    return dtype if is_rounded else None
 
 
 def _named(value: Value, names: dict[int, int]) -> _Named:
@@ -184,18 +199,23 @@ def _softmax_input(weights: _Named, keys: int) -> _Named | None:
     if shifted is None or unbroadcast(shifted.inputs[1])[1] != per_row:
         return None
     x = shifted.inputs[0]
-    return _unarranged(x, weights.names) if x.shape == weights.shape else None
+    return weights._replace(value=x) if x.shape == weights.shape else None
 
 
-def _scores(logits: _Named) -> _Scores | None:
+def _scores(softmax_input: _Named) -> _Scores | None:
     """A bias and a mask together are left alone: a large bias could outweigh the mask's fill."""
+    logits = _unarranged(softmax_input.value, softmax_input.names)
 
     def product(value: Value, **rest: Any) -> _Scores | None:
         outer = _unarranged(value, logits.names)
         inner, scale, cap = patterns.uncapped(outer.value)
         found = _unarranged(inner, outer.names)
-        is_usable = value.shape == logits.shape and patterns.is_plain_product(found.value)
-        return _Scores(found, scale, cap, **rest) if is_usable else None
+        if value.shape != logits.shape or not patterns.is_plain_product(found.value):
+            return None
+        dtype = _least_precise_dtype(logits.value, softmax_input.value)
+        # The op would add a float64 bias in the float32 of its product.
+        is_too_wide = dtype.itemsize > compute_dtype(found.value.aval.dtype).itemsize
+        return None if is_too_wide else _Scores(found, scale, cap, dtype, **rest)
 
     def compact(value: Value) -> _Named:
         value, shape = unbroadcast(value)
@@ -214,3 +234,12 @@ def _scores(logits: _Named) -> _Scores | None:
         first, second = add.inputs
         return product(first, bias=compact(second)) or product(second, bias=compact(first))
     return product(logits.value)
+
+
+def _least_precise_dtype(first: Value, last: Value) -> Any:
+    """Among the casts and transposes that lead from ``first`` to ``last``."""
+    dtypes = [first.aval.dtype]
+    while last is not first:
+        dtypes.append(last.aval.dtype)
+        last = last.maker.inputs[0]
+    return min(dtypes, key=lambda dtype: jnp.finfo(dtype).nmant)

@@ -4,17 +4,18 @@ If the rows' losses are only masked, weighted and summed, the op forms its gradi
 pass, and no product is repeated.
 """
 
+import dataclasses
 import functools
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jaxops._base.dtypes import compute_dtype
+from jaxops._base.dtypes import compute_dtype, is_float, widen
 from jaxops._lean.graph import Graph, Step, Value, made_by, unbroadcast
 from jaxops._lean.primitives import Kind
 from jaxops._lean.rewrites import cross_entropy, patterns
@@ -60,57 +61,94 @@ def match(step: Step, reads: Readers) -> Replacement | None:
     while result.shape and (following := _linear_reader(result, reads)):
         sums.append(following)
         result = following.outputs[0]
-    is_summed = not result.shape
+    # A product in float16 needs the cotangent first, since a loss scale keeps it in range.
+    is_summed = not result.shape and logits.product.inputs[0].aval.dtype != jnp.float16
     tail, result = (sums, result) if is_summed else (tail, first)
     chain = {rows, *(each.outputs[0] for each in tail)}
     others = [*{value: None for each in tail for value in each.inputs if value not in chain}]
     weigh = Graph([rows, *others], tail, [result])
-
-    needs_cotangent = not is_summed or logits.product.inputs[0].aval.dtype == jnp.float16
     return Replacement(
         result,
         functools.partial(_loss, loss, logits, weigh, is_summed),
         [*logits.product.inputs, logits.bias, loss.pick.labels, *others],
         logits.product.outputs,
-        logits.product.flops if needs_cotangent else 0,
+        0 if is_summed else logits.product.flops,
     )
 
 
 def _loss(
     loss: cross_entropy.CrossEntropy, logits: _Logits, weigh: Graph, is_summed: bool, read: Read
 ) -> Array:
-    rows, *others = weigh.inputs
+    rows, others = weigh.inputs[0], [*map(read, weigh.inputs[1:])]
     tokens, classes = loss.logits.shape[:-1], loss.logits.shape[-1]
     labels = read(loss.pick.labels).reshape(tokens)
-    last = min(classes - 1, jnp.iinfo(labels.dtype).max)
-    if loss.pick.outside == "nearest":
-        labels = labels.clip(0, last)
-    in_range = (labels >= 0) & (labels <= last)
-    # A label out of range cuts off the gradient of what was picked, and so of the log-sum-exp only
-    # if that was subtracted first.
-    outside = IGNORED if loss.rows is loss.pick.step.outputs[0] else NO_TARGET
-    labels = jnp.where(in_range, labels.astype(jnp.int32), outside)
-    offset = ad.instantiate_zeros(ad.Zero(rows.aval))
-    if loss.pick.outside == "nan":
-        offset = jnp.where(in_range.reshape(rows.shape), offset, jnp.nan)
+    zeros = ad.instantiate_zeros(ad.Zero(rows.aval))
+    offset = zeros + _pick_of_zeros(loss.pick, labels, zeros.dtype).reshape(rows.shape)
 
     def finish(losses: Array) -> Array:
-        return weigh(losses, *map(read, others))[0]
+        losses = loss.sign * losses.reshape(rows.shape).astype(offset.dtype)
+        return weigh(losses + offset, *others)[0]
 
-    def head(weights: Array | None, reduction: str) -> Array:
+    def head(weights: Array | None, reduction: str) -> Any:
         hidden, kernel = _factors(logits, read)
         bias = None if logits.bias is None else read(logits.bias).reshape(classes)
         temperature = None if logits.scale == 1 else 1 / logits.scale
-        operands = hidden, kernel, labels, weights, bias, None, None, logits.cap, temperature
-        settings = Settings(
-            reduction, None, None, compute_dtype(rows.aval.dtype), True, _TOKENS_PER_SUM
-        )
-        return loss.sign * head_loss(Operands(*operands), settings)
+        codes, dtype = _codes(loss, labels), compute_dtype(rows.aval.dtype)
+        operands = hidden, kernel, codes, weights, bias, None, None, logits.cap, temperature
+        settings = Settings(reduction, None, None, dtype, True, _TOKENS_PER_SUM)
+        return head_loss(Operands(*operands), settings)
 
     if not is_summed:
-        return finish(head(None, "none").reshape(rows.shape).astype(offset.dtype) + offset)
-    constant, weights = jax.value_and_grad(finish)(offset)
-    return head(weights.reshape(tokens), "sum").astype(constant.dtype) + constant
+        return finish(head(None, "none"))
+    # The weighted sum has the user's derivative, but not always their value: a weight may be NaN
+    # where they select another number, and a large constant may cancel most of the sum.
+    constant, weights = jax.value_and_grad(_unrounded, 1)(weigh, widen(offset), others)
+    total, losses = head(loss.sign * weights.reshape(tokens), "sum")
+    return _with_tangent_of(total + constant, lax.stop_gradient(finish(losses)))
+
+
+def _pick_of_zeros(pick: cross_entropy.Pick, labels: Array, dtype: Any) -> Array:
+    """NaN where the user's gather gives it. As a gather, it keeps ``checkify``'s index check."""
+    if pick.outside == "zero":
+        return jnp.zeros_like(labels, dtype)
+    sharding = jax.typeof(labels).sharding
+    return jnp.zeros(pick.operand.shape[-1], dtype).at[labels].get(
+        mode=pick.step.params["mode"],
+        wrap_negative_indices=False,
+        out_sharding=sharding if sharding.mesh.explicit_axes else None,
+    )
+
+
+def _codes(loss: cross_entropy.CrossEntropy, labels: Array) -> Array:
+    """The labels as the op takes them."""
+    last = min(loss.logits.shape[-1] - 1, jnp.iinfo(labels.dtype).max)
+    if loss.pick.outside == "nearest":
+        labels = labels.clip(0, last)
+    # A label out of range cuts off the gradient of what was picked, and so of the log-sum-exp only
+    # if that was subtracted first.
+    outside = IGNORED if loss.rows is loss.pick.step.outputs[0] else NO_TARGET
+    return jnp.where((labels >= 0) & (labels <= last), labels.astype(jnp.int32), outside)
+
+
+def _unrounded(weigh: Graph, losses: Array, others: list[Any]) -> Array:
+    """``weigh`` with no 16-bit step. Its cotangent of 1 lacks the user's loss scale."""
+
+    def widened(step: Step, *operands: Any) -> Sequence[Any]:
+        operands = tuple(widen(each) if is_float(each) else each for each in operands)
+        if step.name == "convert_element_type":
+            return [operands[0].astype(compute_dtype(step.outputs[0].aval.dtype))]
+        return step.run(*operands)
+
+    steps = [dataclasses.replace(s, run=functools.partial(widened, s)) for s in weigh.steps]
+    return Graph(weigh.inputs, steps, weigh.outputs)(losses, *others)[0]
+
+
+@jax.custom_jvp
+def _with_tangent_of(source: Array, value: Array) -> Array:
+    return value
+
+
+_with_tangent_of.defjvps(lambda tangent, out, *_: tangent.astype(out.dtype), None)
 
 
 def _factors(logits: _Logits, read: Read) -> tuple[Array, Array]:

@@ -89,8 +89,12 @@ def source(value: Value) -> Value:
 
 
 def _is_jax_s_own(step: Step) -> bool:
-    name, file = compat.origin(compat.opened(step.params["call_jaxpr"])[0])
-    return file.startswith(_JAX_FOLDER) and ("softmax" in name or "logsumexp" in name)
+    """The rule must be JAX's too, since a user may give JAX's function one of their own."""
+    parts = compat.opened(step.params["call_jaxpr"])[0], step.params["jvp_jaxpr_fun"]
+    return all(
+        file.startswith(_JAX_FOLDER) and ("softmax" in name or "logsumexp" in name)
+        for name, file in map(compat.origin, parts)
+    )
 
 
 def _is_reshape(step: Step) -> bool:

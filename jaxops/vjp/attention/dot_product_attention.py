@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._base.checks import as_operand, check_known, check_real, reject
 from jaxops._base.dtypes import cast, widen
@@ -85,13 +85,14 @@ def attend(
     residual: str | None,
     implementation: str | None,
     averages_empty_rows: bool = False,
+    sum_dtype: DTypeLike | None = None,
 ) -> Array:
     """What the public function and the layers share."""
     _ATTENTION.check_choices(residual, implementation)
     operands, factor = _scaled(as_operands(given), scale)
     device = target_device(array for array in operands if isinstance(array, Array))
     settings = Settings(factor, window, _GPU_BLOCK if device.is_gpu else _CPU_BLOCK)
-    settings = settings._replace(averages_empty_rows=averages_empty_rows)
+    settings = settings._replace(averages_empty_rows=averages_empty_rows, sum_dtype=sum_dtype)
 
     chosen = parse_implementation(implementation or preferences().implementation)
     is_named = chosen.backend == "cudnn"

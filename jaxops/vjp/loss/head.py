@@ -35,12 +35,22 @@ class Operands(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """With ``for_lean`` the op stands for a user's own formula.
+
+    Each label is then a class or one of entropy's codes, and a weight of 0 stops no NaN. A sum
+    comes in a pair with the tokens' unweighted losses, which have no derivative.
+    """
+
     reduction: str
     chunk_size: int | None
     ignore_index: int | None
     dtype: np.dtype | None
-    has_label_codes: bool = False  # Each label is a class, or else one of entropy's codes.
+    for_lean: bool = False
     tokens_per_sum: int = TOKENS_PER_SUM
+
+    @property
+    def gives_pair(self) -> bool:
+        return self.for_lean and self.reduction == "sum"
 
 
 class _Tokens(NamedTuple):
@@ -65,7 +75,7 @@ def product_dtype(operands: Operands) -> np.dtype:
 
 def sweep(
     run: Runner, settings: Settings, plan: Plan, wanted: tuple[str, ...], operands: Operands, g: Any
-) -> tuple[Array, dict[str, Any]]:
+) -> tuple[Any, dict[str, Any]]:
     """The loss, and the ``wanted`` gradients of ``sum(g * loss)`` in the compute dtype.
 
     The plan may leave the kernel's gradient as its ``KernelFactors``.
@@ -75,7 +85,7 @@ def sweep(
     promoted = jnp.result_type(narrow, *filter(is_float, (labels, given_weights, bias)))
     dtype = promoted if settings.dtype is None else settings.dtype
     wide, tokens = compute_dtype(promoted, dtype), hidden.shape[:-1]
-    if settings.has_label_codes:
+    if settings.for_lean:
         labels = labels[..., None]
     else:
         labels = entropy.prepare_labels(labels, kernel.shape[1], settings.ignore_index)
@@ -88,7 +98,8 @@ def sweep(
     g_tokens = _masked(weights, jnp.broadcast_to(g, tokens)) * (weights / divisor)
     can_boost = narrow == jnp.float16 and not plan.defers_kernel_gradient
     boost = _float16_boost(g_tokens) if can_boost else 1
-    per_token = _Tokens(hidden, labels, (g_tokens * boost)[..., None], weights[..., None])
+    mask = jnp.ones_like(weights) if settings.for_lean else weights
+    per_token = _Tokens(hidden, labels, (g_tokens * boost)[..., None], mask[..., None])
     parameters = {name: getattr(operands, name) for name in ("bias", *_SCALARS)}
     parameters = jax.tree.map(lambda array: cast(array, wide), parameters)
     parameters["kernel"] = cast(kernel, narrow)
@@ -105,7 +116,8 @@ def sweep(
         gradients["weights"] = sum_to_shape(g_weights, given_weights.shape)
     if plan.defers_kernel_gradient:
         gradients["kernel"] = KernelFactors(found["g_logits"], found["live_hidden"])
-    return cast(loss, dtype), gradients
+    loss = cast(loss, dtype)
+    return (loss, cast(losses, dtype)) if settings.gives_pair else loss, gradients
 
 
 def _masked(weights: Array, array: Array) -> Array:

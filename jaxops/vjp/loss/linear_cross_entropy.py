@@ -87,7 +87,7 @@ def linear_cross_entropy(
     return apply(_LINEAR_CROSS_ENTROPY, operands, residual, implementation, settings=settings)
 
 
-def head_loss(operands: Operands, settings: Settings) -> Array:
+def head_loss(operands: Operands, settings: Settings) -> Any:
     """The op, for operands that need no checks."""
     return apply(_LINEAR_CROSS_ENTROPY, operands._asdict(), None, None, settings=settings)
 
@@ -98,7 +98,7 @@ def _run(
     run: Runner = evaluate,
     call: Call | None = None,
     g: Any = 1.0,
-) -> tuple[Array, dict[str, Any]]:
+) -> tuple[Any, dict[str, Any]]:
     """The loss, and the gradients that ``call`` wants."""
     specs: dict[str, Any] = {} if call is None else {name: call.spec(name) for name in call.wanted}
     on_gpu = call is not None and call.request.device.is_gpu
@@ -107,8 +107,9 @@ def _run(
     if plan.defers_kernel_gradient:
         factors: Any = plan.explicit_spec(per_class=True), plan.explicit_spec()
         specs["kernel"] = KernelFactors(*factors)
-    tokens = explicit_spec(operands.hidden)[:-1]
-    out_specs = jax.P(*tokens) if settings.reduction == "none" else jax.P(), specs
+    tokens = jax.P(*explicit_spec(operands.hidden)[:-1])
+    loss_spec = tokens if settings.reduction == "none" else jax.P()
+    out_specs = (loss_spec, tokens) if settings.gives_pair else loss_spec, specs
     function = functools.partial(sweep, run, settings, plan, tuple(specs))
     return with_auto_sharding(function, operands, g, out_specs=out_specs)
 
@@ -128,9 +129,9 @@ def _save(call: Call, settings: Settings, **arrays: Any) -> Saved:
 
 
 def _backward(
-    call: Call, g: Array, settings: Settings, operands: Operands | None = None, **unscaled: Any
+    call: Call, g: Any, settings: Settings, operands: Operands | None = None, **unscaled: Any
 ) -> Values:
-    scale: Any = g
+    scale = g = g[0] if settings.gives_pair else g
     if operands is not None:
         # Without this XLA may hold the logits of both passes at once.
         hidden, g = lax.optimization_barrier((operands.hidden, g))
