@@ -1,8 +1,9 @@
 """What differs between JAX versions, and every use of a private JAX name."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -86,6 +87,43 @@ def lower_with_rules(traced: Any, rules: dict[Primitive, Any]) -> jax.stages.Low
     pairs: Any = tuple(rules.items())
     parameters = jax.interpreters.mlir.LoweringParameters(pairs)
     return traced.lower(_private_parameters=parameters)
+
+
+def drop_host_callbacks(lowered: Any) -> None:
+    """Keep the calls and forget their Python functions, which only a real device accepts."""
+    lowered._lowering.compile_args["host_callbacks"] = []
+
+
+def trusting_the_lowering_backend() -> Any:
+    """A context in which a callback's lowering does not look for the card among JAX's devices."""
+    from unittest import mock
+
+    get_backend = jax.interpreters.mlir.ModuleContext.get_backend
+
+    def trusting(context: Any, optional: bool = False) -> Any:
+        return context.backend or get_backend(context, optional)
+
+    return mock.patch.object(jax.interpreters.mlir.ModuleContext, "get_backend", trusting)
+
+
+def compile_time_eval_within(context: Callable[[], Any]) -> Any:
+    """A context in which ``jax.ensure_compile_time_eval`` also enters ``context()``."""
+    from unittest import mock
+
+    from jax._src import config
+
+    setting = config.eager_constant_folding
+
+    class Setting:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(setting, name)
+
+        @contextlib.contextmanager
+        def __call__(self, is_on: bool) -> Iterator[None]:
+            with setting(is_on), context() if is_on else contextlib.nullcontext():
+                yield
+
+    return mock.patch.object(config, "eager_constant_folding", Setting())
 
 
 def cudnn_differentiates_any_bias() -> bool:

@@ -123,11 +123,30 @@ def tracing_for(target: str | None, *args: Any) -> Iterator[tuple[Any, ...]]:
 
     # Mosaic reads the compute capability from the default device.
     with (
+        compat.compile_time_eval_within(_off_absent_cards),
+        compat.trusting_the_lowering_backend(),
         jax.default_device(cards[0]),
         deviceless(cards[0].platform == "gpu"),
         contextlib.nullcontext() if given.empty else jax.set_mesh(mesh_like(given)),
     ):
         yield jax.tree.map(placed, args)
+
+
+@contextlib.contextmanager
+def _off_absent_cards() -> Iterator[None]:
+    """A function may compute while it is traced, as under ``jax.ensure_compile_time_eval``."""
+    with contextlib.ExitStack() as stack:
+        if deviceless.value:
+            stack.enter_context(jax.default_device(None))
+            with jax.core.eval_context():  # JAX refuses to change the mesh within a trace.
+                stack.enter_context(jax.set_mesh(None))
+        yield
+
+
+def compile_for(target: str | None, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    if target in GPUS:
+        compat.drop_host_callbacks(lowered)
+    return lowered.compile()
 
 
 def lower_for(target: str | None, function: Callable[..., Any], *args: Any) -> jax.stages.Lowered:

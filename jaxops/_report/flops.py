@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from jaxops._lean.added_steps import IDLE_LOOP
-from jaxops._report.compiler import lower_for
+from jaxops._report.compiler import compile_for, lower_for
 
 
 def _counted(compiled: Any) -> float | None:
@@ -37,7 +37,7 @@ def count_flops(compiled: Any, jaxpr: Any, target: str | None) -> tuple[float | 
         length, body = loop["length"], loop["jaxpr"]
         unrolled = loop["unroll"] or length
         if uncounted := length - min(length, unrolled + length % max(unrolled, 1)):
-            program = lower_for(target, jaxpr_as_fun(body), *body.in_avals).compile()
+            program = compile_for(target, lower_for(target, jaxpr_as_fun(body), *body.in_avals))
             each, all_inside = count_flops(program, body, target)
             total, complete = total + uncounted * (each or 0), complete and all_inside
     return total, complete

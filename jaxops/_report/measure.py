@@ -44,7 +44,7 @@ def measure(step: GradientStep) -> Report:
         lowered, stood_in = (
             (traced.lower(), False) if has_card else cudnn.lower_with_stand_in(traced)
         )
-        compiled = lowered.compile()
+        compiled = compiler.compile_for(step.target, lowered)
     flops, complete = (None, True) if stood_in else count_flops(compiled, traced.jaxpr, step.target)
     target, devices = step.target or jax.default_backend(), 1 if mesh is None else mesh.size
     caveats = {
