@@ -145,7 +145,7 @@ def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], An
 
 
 def closed(jaxpr: Any, constants: Any) -> Any:
-    from jax._src.core import ClosedJaxpr
+    from jax.extend.core import ClosedJaxpr
 
     return ClosedJaxpr(jaxpr, constants) if constants else close_jaxpr(jaxpr)
 
@@ -186,6 +186,12 @@ def sparsify_call(environment: Any, *operands: Any, jaxpr: Any, **_: Any) -> Any
     from jax.experimental.sparse.transform import eval_sparse
 
     return eval_sparse(*opened(jaxpr), operands, environment)
+
+
+def current_trace() -> Any:
+    from jax._src.core import trace_ctx
+
+    return trace_ctx.trace
 
 
 def without_scan3() -> Any:

@@ -12,13 +12,18 @@ import jax
 from jaxops._base import compat
 from jaxops._base.checks import reject
 from jaxops._base.public import public
-from jaxops._lean import modules
 from jaxops._lean.call import lean_call
 from jaxops._lean.choice import Region
+from jaxops._lean.outer_modules import CannotUndoError, OuterModules
 from jaxops._lean.tracing import call_as_jaxpr
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+_UNCHANGED = (
+    "jaxops.lean: fn runs unchanged, since it cannot be traced ({}). If it updates a module that "
+    "it closes over, wrap the loss instead"
+)
 
 
 @overload
@@ -52,16 +57,30 @@ def lean(fn: Any = None, *, recompute: float = 0.0) -> Any:
     if not callable(fn):
         reject("lean", "fn", "a function (recompute is a keyword)", repr(fn), TypeError)
 
+    def evaluate(jaxpr: Any, *operands: Any) -> Any:
+        return lean_call(jaxpr, region, *operands)
+
     @functools.wraps(fn, updated=())
     def lean_fn(*args: Any, **kwargs: Any) -> Any:
         # Outside any trace, nothing can be differentiating this call.
         if compat.trace_state_clean() or _is_debugged_op_by_op():
             return fn(*args, **kwargs)
+        given = [fn, getattr(fn, "__self__", None), *args, *kwargs.values()]
+        modules = OuterModules(fn, given)
+        if modules.are_initializing:
+            return fn(*args, **kwargs)
+        call = functools.partial(modules.guarded(fn), *args, **kwargs)
         try:
-            return _under_plan(region, fn, args, kwargs)
+            with modules.restored_on_error():
+                return call_as_jaxpr(evaluate, call, given)
+        except CannotUndoError:
+            raise
         except Exception as error:  # Code that reads a tracer's value may raise anything.
-            cause = _summary(error)
-        return _unchanged(cause, fn, args, kwargs)
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        # If the fault is in fn itself, this raises it just as a plain call does.
+        result = fn(*args, **kwargs)
+        warnings.warn(_UNCHANGED.format(cause), stacklevel=2)
+        return result
 
     return lean_fn
 
@@ -79,34 +98,3 @@ def _is_debugged_op_by_op() -> bool:
     """Whether JAX checks each result for NaN or inf, which ``lean``'s steps use on the way."""
     is_checked = jax.debug_nans.value or jax.debug_infs.value
     return is_checked and not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
-
-
-def _under_plan(region: Region, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    def evaluate(jaxpr: Any, *operands: Any) -> Any:
-        return lean_call(jaxpr, region, *operands)
-
-    modules.check_leaves_haiku_alone(lambda: fn(*args, **kwargs))
-    with modules.linen_names_restored_on_error():
-        return call_as_jaxpr(evaluate, fn, args, kwargs)
-
-
-def _unchanged(cause: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """If the fault is in ``fn`` itself, this raises it just as a plain call does."""
-    try:
-        result = fn(*args, **kwargs)
-    except Exception as error:
-        # Linen does not run a module's setup again once it has been cut short.
-        if modules.is_in_linen() and _summary(error) != cause:
-            raise RuntimeError(
-                f"jaxops.lean: fn cannot be traced inside this Linen module ({cause}); wrap the "
-                "loss, outside Module.apply, and not a block"
-            ) from error
-        raise
-    message = f"jaxops.lean: fn runs unchanged, since it cannot be traced ({cause})"
-    warnings.warn(f"{message}. If it uses a module that it closes over, wrap the loss", stacklevel=3)
-    return result
-
-
-def _summary(error: Exception) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

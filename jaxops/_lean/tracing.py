@@ -10,18 +10,14 @@ from jaxops._lean import nnx_state, pytrees
 
 
 def call_as_jaxpr(
-    evaluate: Callable[..., Sequence[Any]],
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    evaluate: Callable[..., Sequence[Any]], function: Callable[[], Any], arguments: Any
 ) -> Any:
-    """``fn(*args, **kwargs)``, with its arrays computed by ``evaluate(jaxpr, *operands)``.
+    """``function()``, with its arrays computed by ``evaluate(jaxpr, *operands)``.
 
-    The arguments enter as constants, so whatever is concrete or static stays so. After an error,
-    the NNX objects among them are as they were.
+    The ``arguments`` that it was bound to enter as constants, so whatever is concrete or static
+    stays so. After an error, the NNX objects among them are as they were.
     """
-    given = nnx_state.contents((fn, getattr(fn, "__self__", None), args, kwargs))
-    call = _Call(lambda: fn(*args, **kwargs), given)
+    call = _Call(function, nnx_state.contents(arguments))
     with nnx_state.restored_on_error(call.objects):
         jaxpr, operands = compat.with_constants_as_inputs(jax.make_jaxpr(call.trace)())
         return call.finish(evaluate(jaxpr, *operands))

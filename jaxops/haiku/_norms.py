@@ -101,10 +101,23 @@ def _moments_in_groups(layer: Any, x: Array, axes: Any) -> tuple[Array, Array]:
 
 def _stored_dtype(average: hk.ExponentialMovingAverage, dtype: Any) -> Any:
     """As in Haiku, new state has the input's dtype. State that is wider is fed wide values."""
+    if dtype == jnp.float16:  # It cannot hold the variance of numbers above 256.
+        dtype = jnp.float32
     try:
         return jnp.promote_types(average.average.dtype, dtype)
     except ValueError:  # It does not exist yet.
         return dtype
+
+
+def _not_as_float16(next_getter: Any, value: Any, context: hk.GetterContext) -> Any:
+    """A mixed precision policy casts state as it is read, which would overflow the variance."""
+    if getattr(value, "dtype", None) == jnp.float16:
+        value = hk.get_current_state().get(context.module_name, {}).get(context.name, value)
+    return next_getter(value)
+
+
+def _reading_state_whole() -> Any:
+    return hk.custom_getter(_not_as_float16, params=False, state=True)
 
 
 @drop_in
@@ -134,15 +147,17 @@ class BatchNorm(Chooses, hk.BatchNorm):
             layout = batch_layout(x, features, self.cross_replica_axis or None)
             y, mean, variance = normalize(self, x, scale, offset, self.eps, layout)
         else:
-            mean, variance = (
-                _moments_in_groups(self, x, axes)
-                if uses_batch
-                else (self.mean_ema.average, self.var_ema.average)
-            )
+            with _reading_state_whole():
+                mean, variance = (
+                    _moments_in_groups(self, x, axes)
+                    if uses_batch
+                    else (self.mean_ema.average, self.var_ema.average)
+                )
             dtype = _result_type(x, scale, offset)
             y = normalize_with(x, mean, variance, scale, offset, self.eps, dtype)
         if is_training:
-            dtype = x.dtype if x.dtype == mean.dtype else _stored_dtype(self.var_ema, x.dtype)
-            for average, value in ((self.mean_ema, mean), (self.var_ema, variance)):
-                average(value.reshape(along(x.shape, features)).astype(dtype))
+            with _reading_state_whole():
+                dtype = x.dtype if x.dtype == mean.dtype else _stored_dtype(self.var_ema, x.dtype)
+                for average, value in ((self.mean_ema, mean), (self.var_ema, variance)):
+                    average(value.reshape(along(x.shape, features)).astype(dtype))
         return y
