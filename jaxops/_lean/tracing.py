@@ -19,7 +19,8 @@ def call_as_jaxpr(
     """
     call = _Call(function, nnx_state.contents(arguments))
     with nnx_state.restored_on_error(call.objects):
-        jaxpr, operands = compat.with_constants_as_inputs(jax.make_jaxpr(call.trace)())
+        with compat.without_scan3():
+            jaxpr, operands = compat.with_constants_as_inputs(jax.make_jaxpr(call.trace)())
         return call.finish(evaluate(jaxpr, *operands))
 
 

@@ -1,18 +1,42 @@
-"""Any plan for any program gives stock JAX's values and gradients."""
-
-import functools
+"""Any plan for any program gives stock JAX's values and gradients, with NaN and inf in place."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.support.lean import assert_agrees, assert_close, normal, results, taking_plan
-from tests.support.programs import SIDE, programs, run
+import jaxops
+from tests.support.lean import assert_close, each_flag, normal, results, taking_plan, with_flag
+from tests.support.programs import ENDINGS, SIDE, programs, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 TOLERANCE = 1e-11
+
+CASES = st.fixed_dictionaries(
+    {
+        "program": programs(),
+        "ending": st.just("none") | st.sampled_from(list(ENDINGS)),
+        "recompute": st.sampled_from([1.0, 0.1, 0.0]),
+        "plan": st.integers(-8, 8),
+        "has_ties": st.booleans(),
+    }
+)
+NARROW = st.sampled_from([jnp.bfloat16, jnp.float16])
+
+
+def function(case, is_stock):
+    def ended(x, y, key):
+        return ENDINGS[case["ending"]](run(case["program"], x, y, key, is_stock), y)
+
+    return ended if is_stock else jaxops.lean(ended, recompute=case["recompute"])
+
+
+def arguments(case, dtype):
+    x, y = normal((SIDE, SIDE), (SIDE, SIDE), dtype=dtype)
+    # Halves meet each other, and the kinks of the activations.
+    return jnp.round(2 * x) / 2 if case["has_ties"] else x, y, jax.random.key(0)
 
 
 def stock_agrees_with_itself(function, *args):
@@ -26,30 +50,71 @@ def stock_agrees_with_itself(function, *args):
     return True
 
 
-def check(program, recompute, plan, has_ties):
-    with jax.enable_x64(True), taking_plan(plan):
-        x, y = normal((SIDE, SIDE), (SIDE, SIDE), dtype=jnp.float64)
-        if has_ties:  # Halves meet each other, and the kinks of the activations.
-            x = jnp.round(2 * x) / 2
-        case = functools.partial(run, program), x, y, jax.random.key(0)
+def check(case, flag=None):
+    with jax.enable_x64(True), taking_plan(case["plan"]):
+        stock, args = function(case, is_stock=True), arguments(case, jnp.float64)
+        with with_flag(flag):
+            ours = results(function(case, is_stock=False), *args)
         try:
-            assert_agrees(*case, recompute=recompute, tolerance=TOLERANCE)
+            assert_close(ours, results(stock, *args), TOLERANCE)
         except AssertionError:
-            assume(stock_agrees_with_itself(*case))
+            assume(stock_agrees_with_itself(stock, *args))
             raise
 
 
-CASES = programs(), st.sampled_from([1.0, 0.1, 0.0]), st.integers(-8, 8), st.booleans()
+def check_narrow(case, dtype):
+    """Two roundings of a program differ, so each is judged by its distance from float64's."""
+    with jax.enable_x64(True), taking_plan(case["plan"]):
+        x, y, key = arguments(case, dtype)
+        exact = results(function(case, is_stock=True), x.astype(float), y.astype(float), key)
+        found = [results(function(case, is_stock), x, y, key) for is_stock in (False, True)]
+    for leaves in zip(*map(jax.tree.leaves, (*found, exact)), strict=True):
+        assert leaves[0].dtype == leaves[1].dtype
+        ours, stock, truth = (np.asarray(leaf, np.float64) for leaf in leaves)
+        is_finite = np.isfinite(stock) & np.isfinite(truth)
+        assert np.isfinite(ours[is_finite]).all()
+        assert not np.isfinite(ours[~np.isfinite(stock) & ~np.isfinite(truth)]).any()
+        ours, stock, truth = ours[is_finite], stock[is_finite], truth[is_finite]
+        our_error, stock_error, size = map(np.linalg.norm, (ours - truth, stock - truth, truth))
+        assert our_error <= 3 * stock_error + 4 * float(jnp.finfo(dtype).eps) * size
 
 
 @settings(max_examples=25)
-@given(*CASES)
-def test_a_few_programs(program, recompute, plan, has_ties):
-    check(program, recompute, plan, has_ties)
+@given(CASES)
+def test_a_few_programs(case):
+    check(case)
+
+
+@settings(max_examples=10)
+@given(CASES, NARROW)
+def test_a_few_programs_in_16_bits(case, dtype):
+    check_narrow(case, dtype)
+
+
+@each_flag
+@settings(max_examples=4)
+@given(CASES)
+def test_a_few_programs_under_jax_s_next_defaults(flag, case):
+    check(case, flag)
 
 
 @pytest.mark.full
 @settings(max_examples=400)
-@given(*CASES)
-def test_many_programs(program, recompute, plan, has_ties):
-    check(program, recompute, plan, has_ties)
+@given(CASES)
+def test_many_programs(case):
+    check(case)
+
+
+@pytest.mark.full
+@settings(max_examples=150)
+@given(CASES, NARROW)
+def test_many_programs_in_16_bits(case, dtype):
+    check_narrow(case, dtype)
+
+
+@pytest.mark.full
+@each_flag
+@settings(max_examples=40)
+@given(CASES)
+def test_many_programs_under_jax_s_next_defaults(flag, case):
+    check(case, flag)

@@ -7,10 +7,28 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxops
 from jaxops._base import compat
 from jaxops._lean import call
+
+# These will be JAX's defaults. An older JAX lacks some.
+FLAGS = "jax_scan3", "jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"
+each_flag = pytest.mark.parametrize("flag", [flag for flag in FLAGS if flag in jax.config.values])
+
+
+@contextlib.contextmanager
+def with_flag(flag):
+    """Turn one of JAX's flags on, if one is named."""
+    before = {flag: jax.config.values[flag]} if flag else {}
+    try:
+        for name in before:
+            jax.config.update(name, True)
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
 
 
 def normal(*shapes, dtype=jnp.float32, seed=0):

@@ -1,17 +1,21 @@
 """Random differentiable programs, for Hypothesis.
 
 Every value is a square matrix, so any step may read any earlier one. The matrices are large enough
-for masks to be packed.
+for masks to be packed, and an ending's logits for ``lean`` to replace the head.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from hypothesis import strategies as st
 from jax import lax
 
 import jaxops
 
 SIDE = 64
+CLASSES = SIDE * SIDE
 
 
 @jax.custom_vjp
@@ -28,6 +32,28 @@ def _leaky_slope(x):
 
 
 _leaky_slope.defjvps(lambda t, out, x: jnp.where(x >= 0, t, 0.25 * t))
+
+
+_warm_softmax = jax.custom_jvp(functools.partial(jax.nn.softmax, axis=-1))
+_warm_softmax.defjvps(lambda t, out, x: jax.jvp(jax.nn.softmax, (x / 2,), (t,))[1])
+_warm_logsumexp = jax.custom_jvp(functools.partial(jax.nn.logsumexp, axis=-1))
+_warm_logsumexp.defjvps(lambda t, out, x: (jax.nn.softmax(x / 2) * t).sum(-1))
+
+
+def _singular(x):
+    """It is finite, and its slope is infinite in about half of its entries."""
+    return jnp.sqrt(x * (x > 0))
+
+
+def _masked_attention(x, y):
+    """Its first rows see no key."""
+    visible = jnp.tri(SIDE, k=-3, dtype=bool)
+    bias = jnp.where(visible, 0, jnp.finfo(x.dtype).min).astype(x.dtype)
+    return jax.nn.softmax(jnp.tanh(x[:, :8]) @ jnp.tanh(y[:, :8]).T + bias) @ y
+
+
+def _kept(key):
+    return jax.random.bernoulli(key, jnp.float32(0.8), (SIDE, SIDE))
 
 
 def _pool(x):
@@ -70,24 +96,48 @@ STEPS = {
     "transpose": lambda x, y, key: x.T,
     "reshape": lambda x, y, key: x.reshape(4, -1, SIDE).swapaxes(0, 1).reshape(x.shape),
     "splice": lambda x, y, key: jnp.concatenate([jnp.split(x, 2)[1], y[::-2]]),
-    "gather": lambda x, y, key: x[jax.random.randint(key, (SIDE,), 0, SIDE)],
+    "gather": lambda x, y, key: x[jax.random.randint(key, (SIDE,), 0, SIDE, "int32")],
     "sort": lambda x, y, key: jnp.sort(x),
-    "dropout": lambda x, y, key: jnp.where(jax.random.bernoulli(key, 0.8, x.shape), x / 0.8, 0),
-    "noise": lambda x, y, key: x * jax.random.normal(key, x.shape),
+    "dropout": lambda x, y, key: jnp.where(_kept(key), x / 0.8, 0),
+    "noise": lambda x, y, key: x * jax.random.normal(key, x.shape, "float32").astype(x.dtype),
     "custom_jvp": lambda x, y, key: _leaky_slope(x),
     "custom_vjp": lambda x, y, key: _reversed_gradient(x),
+    "custom softmax": lambda x, y, key: _warm_softmax(x[:, :8] @ y[:, :8].T / 4) @ y,
+    "masked attention": lambda x, y, key: _masked_attention(x, y),
+    "singular": lambda x, y, key: x.at[:2, :2].add(_singular(y[:2, :2])),
     "jaxops.gelu": lambda x, y, key: jaxops.gelu(x),
     "jaxops.layer_norm": lambda x, y, key: jaxops.layer_norm(x, y[0], y[1], epsilon=0.1),
 }
 
 
 def _scan(body, x, y, key):
-    def iterate(carry, key):
-        out = body(carry, y, key)
-        return jnp.tanh(out), out.mean()
+    """It also carries and stacks a metric that nothing reads."""
 
-    last, means = lax.scan(iterate, x, jax.random.split(key, 2))
+    def iterate(carry, key):
+        out = body(carry[0], y, key)
+        return (jnp.tanh(out), carry[1] + _singular(out)), (out.mean(), _singular(carry[0]))
+
+    (last, _), (means, _) = lax.scan(iterate, (x, y), jax.random.split(key, 2))
     return last + means.sum()
+
+
+def _with_dead_ends(call):
+    """The call gets an operand that it only compares or stops, and has a result that is dropped."""
+
+    def calling(body, x, y, key):
+        def inner(x, y, root):
+            out = body(x, y, key)
+            return jnp.where(root > 100, y, out) + lax.stop_gradient(root) / 8, _singular(out)
+
+        return call(inner, x, y, _singular(x))[0]
+
+    return calling
+
+
+def _cond(inner, x, y, root):
+    return lax.cond(x[0, 0] > 0.1, inner, lambda x, y, root: (x * jnp.tanh(y), root), x, y, root)
+
+
 
 
 def _map(body, x, y, key):
@@ -96,10 +146,10 @@ def _map(body, x, y, key):
 
 # Each takes a program, and then its arguments.
 CALLS = {
-    "jit": lambda body, *args: jax.jit(body)(*args),
-    "checkpoint": lambda body, *args: jax.checkpoint(body)(*args),
-    "lean": lambda body, *args: jaxops.lean(body)(*args),
-    "cond": lambda body, x, y, key: lax.cond(x[0, 0] > 0.1, body, STEPS["multiply"], x, y, key),
+    "jit": _with_dead_ends(lambda inner, *args: jax.jit(inner)(*args)),
+    "checkpoint": _with_dead_ends(lambda inner, *args: jax.checkpoint(inner)(*args)),
+    "lean": _with_dead_ends(lambda inner, *args: jaxops.lean(inner)(*args)),
+    "cond": _with_dead_ends(_cond),
     "scan": _scan,
     "vmap": _map,
 }
@@ -115,14 +165,46 @@ def programs(depth=2, longest=8):
     return st.lists(step, min_size=longest // 2, max_size=longest)
 
 
-def run(program, x, y, key):
+def run(program, x, y, key, is_stock=False):
+    """With ``is_stock``, ``jit`` stands for each inner ``lean``."""
     values = [y, x]
     for index, (name, first, second, *body) in enumerate(program):
         operands = (values[-1 - back % len(values)] for back in (first, second))
         arguments = *operands, jax.random.fold_in(key, index)
         if body:
-            inner = lambda *args, body=body[0]: run(body, *args)  # noqa: E731
-            values.append(CALLS[name](inner, *arguments))
+            call = CALLS["jit" if is_stock and name == "lean" else name]
+            values.append(call(functools.partial(run, body[0], is_stock=is_stock), *arguments))
         else:
             values.append(STEPS[name](*arguments))
     return sum(values[-3:]) / 3
+
+
+LABELS = np.arange(SIDE) * 37 % CLASSES
+COUNTS = np.arange(SIDE) % 4  # A token with a count of 0 is padding.
+
+
+def _losses(x, y, logsumexp=functools.partial(jax.nn.logsumexp, axis=-1)):
+    scales = jnp.cos(jnp.arange(CLASSES, dtype=jnp.float32)).astype(y.dtype) / 8
+    logits = x @ (jnp.tile(y, SIDE) * scales)
+    losses = logsumexp(logits) - jnp.take_along_axis(logits, LABELS[:, None], -1)[:, 0]
+    return losses.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _mean_of_sequences(losses):
+    """The first sequence is all padding."""
+    is_real = jnp.tri(8, k=-1, dtype=bool)
+    means = jnp.where(is_real, losses.reshape(8, 8), 0).sum(1) / is_real.sum(1)
+    return jnp.where(is_real.any(1), means, 0).sum()
+
+
+# Each takes a program's result and its second argument.
+ENDINGS = {
+    "none": lambda x, y: x,
+    "a head": lambda x, y: _losses(x, y).mean(),
+    "a head with learned weights": lambda x, y: (_losses(x, y) * jnp.tanh(y[0]) ** 2).sum(),
+    "a head with padded sequences": lambda x, y: _mean_of_sequences(_losses(x, y)),
+    "a head with infinite weights": lambda x, y: jnp.where(
+        COUNTS > 0, _losses(x, y) / COUNTS, 0
+    ).sum(),
+    "a head with a custom rule": lambda x, y: _losses(x, y, _warm_logsumexp).mean(),
+}
