@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import importlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 # Most of these are public in jax.extend, whose import takes 80 ms.
 from jax._src import source_info_util
@@ -192,6 +194,14 @@ def current_trace() -> Any:
     from jax._src.core import trace_ctx
 
     return trace_ctx.trace
+
+
+def itemsize(dtype: Any) -> int:
+    """Of any dtype. An extended one, such as Flax's for float8 scales, need not tell its own."""
+    if hasattr(dtype, "itemsize"):
+        return dtype.itemsize
+    stored = dtype._rules.physical_element_aval(dtype)
+    return math.prod(stored.shape) * np.dtype(stored.dtype).itemsize
 
 
 def without_scan3() -> Any:

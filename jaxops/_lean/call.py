@@ -128,7 +128,7 @@ def _without_dead_code(used_outputs: list[bool], equation: Any) -> tuple[list[bo
 
 
 def _register_with_interpreters() -> None:
-    """``checkify`` and ``sparsify`` walk a jaxpr, with no trace. A program may never import them."""
+    """``checkify`` and ``sparsify`` walk a jaxpr, with no trace. A program may import neither."""
     if checkify := sys.modules.get("jax._src.checkify"):
         checkify.error_checks[_lean_p] = compat.checkify_call
     if sparse := sys.modules.get("jax.experimental.sparse.transform"):
@@ -142,10 +142,13 @@ class _LeanPrimitive(compat.Primitive):
         with compat.set_current_trace(trace):
             return _evaluate(*operands, **params)
 
+    def to_lojax(self, *operands: Any, **params: Any) -> list[Array]:
+        """JAX calls this to expand the high-level primitives that the function holds."""
+        return _evaluate(*operands, **params)
+
 
 _lean_p = _LeanPrimitive("jaxops_lean")
 _lean_p.multiple_results = True
-_lean_p.to_lojax = _evaluate
 _lean_p.def_effectful_abstract_eval(lambda *_, jaxpr, region: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_lean_p, mlir.lower_fun(_evaluate))
 ad.primitive_jvps[_lean_p] = _jvp

@@ -24,7 +24,7 @@ class Value:
 
     def __post_init__(self) -> None:
         self.size = getattr(self.aval, "size", 0)
-        self.bytes = self.size and self.size * self.aval.dtype.itemsize
+        self.bytes = self.size and self.size * compat.itemsize(self.aval.dtype)
 
     @property
     def maker(self) -> "Step":

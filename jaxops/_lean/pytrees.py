@@ -20,7 +20,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[list[Any], Rebui
     flattened = [flatten(part, is_leaf) if _is_dict(part) else ([part], next) for part in parts]
     rebuilds = [rebuild for _, rebuild in flattened]
     leaves = [leaf for leaves, _ in flattened for leaf in leaves]
-    return leaves, lambda new: structure.unflatten([rebuild(new) for rebuild in rebuilds])
+    return leaves, lambda new: jax.tree.unflatten(structure, [each(new) for each in rebuilds])
 
 
 def _is_dict(node: Any) -> bool:

@@ -81,7 +81,7 @@ def _grouped(arrays: list[tuple[Any, list[Site], str | None]]) -> tuple[SavedArr
             shape,
             str(dtype),
             count,
-            count * math.prod(shape) * dtype.itemsize,
+            count * math.prod(shape) * compat.itemsize(dtype),
             _joined(site.op for site in readers),
             _joined(site.source for site in readers),
             hint,

@@ -250,12 +250,28 @@ def test_symbolic_shapes_export():
     assert_close(exported.call(W, X), jax.grad(loss)(W, X), 1e-5)
 
 
-def test_a_function_that_reads_values_runs_unchanged_with_a_warning():
+READERS = {
+    "a branch": lambda w: X if w[0, 0] > 0 else -X,
+    "a slice": lambda w: X[: (w > 2).sum()],
+    "a shape": lambda w: X[0] * jnp.ones(((w[0] > 1).sum(), 1)),
+    "a mask": lambda w: X[w[0].repeat(2)[:80] > 0],
+    "NumPy": lambda w: X * np.asarray(w > 0).mean(),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_function_that_reads_values_runs_unchanged_with_a_warning(name):
     def function(w):
-        return loss(w, X) if w[0, 0] > 0 else 0.0
+        return loss(w, READERS[name](w))
 
     with pytest.warns(UserWarning, match="jaxops.lean: fn runs unchanged"):
         assert_close(jax.grad(jaxops.lean(function))(W), jax.grad(function)(W), 0)
+
+
+def test_an_error_in_the_function_is_raised_as_it_is():
+    with pytest.raises(TypeError, match="dot_general requires contracting dimensions") as raised:
+        jax.grad(jaxops.lean(loss))(W, X.T)
+    assert raised.value.__context__ is None
 
 
 def test_without_differentiation_it_compiles_to_the_same_work():

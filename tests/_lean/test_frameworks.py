@@ -127,6 +127,54 @@ def test_an_nnx_method_updates_its_module_and_sees_a_dict_in_its_order(nnx):
     assert_close(train(jaxops.lean), train(lambda f: f), 1e-5)
 
 
+def test_a_dict_of_nnx_modules_keeps_its_order(nnx):
+    def chain(stages, x):
+        for stage in stages["inner"].values():
+            x = jnp.tanh(stage(x))
+        return x.sum()
+
+    def gradients(wrap):
+        def loss(model):
+            stages = {"inner": dict(zip(("first", "after"), model.layers, strict=True))}
+            return wrap(chain)(stages, jnp.eye(4))
+
+        layers = [nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in range(2)]
+        return nnx.jit(nnx.grad(loss))(nnx.Sequential(*layers))
+
+    assert_close(gradients(jaxops.lean), gradients(lambda f: f), 1e-5)
+
+
+@pytest.mark.parametrize("closure_updates_too", [False, True])
+def test_an_nnx_module_that_is_passed_and_closed_over_has_one_state(nnx, closure_updates_too):
+    (x,) = normal((8, 4), dtype=float)
+
+    def train(wrap):
+        def loss(model):
+            def block(norm):
+                trained = norm(x).sum()
+                return trained + (model(x, use_running_average=not closure_updates_too) ** 3).sum()
+
+            return wrap(block)(model)
+
+        model = nnx.BatchNorm(4, momentum=0.5, param_dtype=float, rngs=nnx.Rngs(0))
+        return nnx.jit(nnx.value_and_grad(loss))(model), model.mean[...]
+
+    assert_flat_close(train(jaxops.lean), train(lambda f: f))
+
+
+def test_an_nnx_module_is_updated_once_if_the_function_runs_unchanged(nnx):
+    def loss(model, x):
+        y = model(x)
+        return (y**3).sum() if x[0, 0] > 0 else 0.0
+
+    def train(wrap):
+        model, (x,) = nnx.BatchNorm(4, momentum=0.5, rngs=nnx.Rngs(0)), normal((8, 4))
+        return nnx.grad(wrap(loss))(model, x), model.mean[...]
+
+    with pytest.warns(UserWarning, match="runs unchanged"):
+        assert_close(train(jaxops.lean), train(lambda f: f), 0)
+
+
 def test_nnx_sows(nnx):
     def loss(model, x):
         model.sow(nnx.Intermediate, "seen", y := model(x))

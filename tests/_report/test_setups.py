@@ -127,3 +127,27 @@ def test_cudnn_s_attention_gets_an_estimate(attention, implementation, target, g
     assert "cuDNN's attention is an estimate" in str(report)
     # Each layer holds its query and its output. One layer's scores would be 64 queries' size.
     assert 4 * 2 * query.size <= report.temp_bytes <= 16 * 2 * query.size
+
+
+def with_callbacks(w, x):
+    def step(x, _):
+        jax.debug.print("{}", x.sum())
+        x = jnp.tanh(x @ w)
+        return x * jax.pure_callback(abs, jax.typeof(x), jax.lax.stop_gradient(x)), None
+
+    return jax.lax.scan(step, x, length=3)[0].sum()
+
+
+def with_work_at_trace_time(w, x):
+    with jax.ensure_compile_time_eval():
+        scales = jnp.linspace(1, 2, 64)
+        steps = int(scales.max()) + 1
+    return jax.lax.fori_loop(0, steps, lambda _, x: jnp.tanh(x @ w) * scales, x).sum()
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("loss", [with_callbacks, with_work_at_trace_time])
+def test_an_absent_card_takes_work_on_the_host(loss, devices, gpu_compiler):
+    sharding = jax.NamedSharding(AbstractMesh((devices,), ("x",), (AxisType.Auto,)), P("x"))
+    report = jaxops.report(loss, W, X.update(sharding=sharding), target="h100")
+    assert report.temp_bytes >= 3 * X.size * 4 // devices

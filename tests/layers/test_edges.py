@@ -39,13 +39,33 @@ def test_evaluation_reads_a_running_variance_beyond_float16(framework):
         options = {"momentum": 0.0, "dtype": F16, "use_running_average": not training}
         return BUILD[framework](lambda: flax_layer(framework, "BatchNorm", 1, **options), like, {})
 
-    # Haiku's state has the dtype of the input that it was made with.
-    train, evaluate = (built(training, x.astype(jnp.float32)) for training in (True, False))
+    train, evaluate = (built(training, x) for training in (True, False))
     state = train.apply(train.params, train.state, x)[1]
     assert max(leaf.max() for leaf in jax.tree.leaves(state)) == 90000
     y = evaluate.apply(train.params, state, x)[0]
     assert y.dtype == F16
     assert_near(y, [[-1], [1]], 1e-3)
+
+
+@pytest.mark.parametrize("source", ["a float16 checkpoint", "a mixed precision policy"])
+def test_haiku_s_running_variance_outgrows_float16_from(source):
+    jmp = pytest.importorskip("jmp", reason="comes with Haiku")
+    x = jnp.array([[-300.0], [300.0]], F16)
+
+    def model(kind):
+        def forward(x, training):
+            layer = kind(False, False, 0.5)
+            if source == "a float16 checkpoint":
+                return layer(x, training)
+            with hk.mixed_precision.push_policy(kind, jmp.get_policy("p=f32,c=f16,o=f16")):
+                return layer(x, training)
+
+        return hk.without_apply_rng(hk.transform_with_state(forward))
+
+    _, state = model(hk.BatchNorm).init(None, x, True)
+    for _ in range(3):
+        _, state = model(jaxops.haiku.BatchNorm).apply({}, state, x, True)
+    assert_near(model(jaxops.haiku.BatchNorm).apply({}, state, x, False)[0], [[-1], [1]], 1e-3)
 
 
 @each_flax

@@ -138,8 +138,6 @@ def _cond(inner, x, y, root):
     return lax.cond(x[0, 0] > 0.1, inner, lambda x, y, root: (x * jnp.tanh(y), root), x, y, root)
 
 
-
-
 def _map(body, x, y, key):
     return jax.vmap(body, (0, None, 0))(jnp.stack([x, -y]), y, jax.random.split(key)).mean(0)
 
@@ -183,7 +181,7 @@ LABELS = np.arange(SIDE) * 37 % CLASSES
 COUNTS = np.arange(SIDE) % 4  # A token with a count of 0 is padding.
 
 
-def _losses(x, y, logsumexp=functools.partial(jax.nn.logsumexp, axis=-1)):
+def _losses(x, y, logsumexp=lambda logits: jax.nn.logsumexp(logits, -1)):
     scales = jnp.cos(jnp.arange(CLASSES, dtype=jnp.float32)).astype(y.dtype) / 8
     logits = x @ (jnp.tile(y, SIDE) * scales)
     losses = logsumexp(logits) - jnp.take_along_axis(logits, LABELS[:, None], -1)[:, 0]

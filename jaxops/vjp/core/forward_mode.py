@@ -103,7 +103,9 @@ def _gradients(
     forward_mode: bool,
 ) -> dict[str, Array]:
     found = pullback(residuals, cotangents, shared=frozenset(), forward_mode=forward_mode)
-    return {n: g.compute() if isinstance(g, BatchSum) else g for n, g in found.items() if n in names}
+    return {
+        n: g.compute() if isinstance(g, BatchSum) else g for n, g in found.items() if n in names
+    }
 
 
 def _evaluate(

@@ -1,5 +1,7 @@
 """Plain attention is replaced once ``recompute`` allows it, and keeps its meaning."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -76,7 +78,11 @@ def with_weights(q, k, v):
     return weights @ v[0, :, 0] + weights[:, :8]
 
 
+my_softmax = jax.custom_jvp(functools.partial(jax.nn.softmax, axis=-1))
+my_softmax.defjvps(lambda t, out, x: out * t)
+
 LEFT_ALONE = {
+    "a rule for JAX's function": plain(softmax=my_softmax),
     "a mild fill": plain(lambda s, q: jnp.where(CAUSAL, s, -5.0)),
     "over the queries": plain(softmax=lambda s: jax.nn.softmax(s, -2)),
     "dropout": plain(softmax=dropped),
@@ -103,3 +109,24 @@ def test_low_precision(dtype):
     attention = REPLACED["hidden by the lowest"]
     assert ATTENTION in ops_in(attention, *operands(dtype), recompute=0.2)
     assert_agrees(attention, *operands(dtype), recompute=0.2, tolerance=4 * jnp.finfo(dtype).eps)
+
+
+FLOAT16_MASKS = {
+    "the lowest": lambda s, q: s + jnp.where(HOLED, 0, jnp.finfo(s.dtype).min).astype(s.dtype),
+    "-1e4": lambda s, q: s + jnp.where(HOLED, 0, -1e4).astype(s.dtype),
+    "rounded later": lambda s, q: (s + jnp.where(HOLED, jnp.float32(0), -6e4)).astype(s.dtype),
+    "an overflow": lambda s, q: jnp.where(HOLED, s, jnp.float32(-1e9)).astype(s.dtype),
+}
+
+
+@pytest.mark.parametrize("name", FLOAT16_MASKS)
+def test_a_row_that_is_hidden_whole_in_float16(name):
+    attention, args = plain(FLOAT16_MASKS[name]), operands(jnp.float16)
+    assert ATTENTION in ops_in(attention, *args, recompute=0.2)
+    assert_agrees(attention, *args, recompute=0.2, tolerance=8 * jnp.finfo(jnp.float16).eps)
+
+
+def test_a_float64_bias_on_float32_scores():
+    with jax.enable_x64(True):
+        attention = plain(lambda s, q: s + jnp.where(HOLED, jnp.float64(0), -1e9))
+        assert_agrees(attention, *operands(), recompute=0.2)

@@ -1,5 +1,7 @@
 """A product into a cross-entropy is replaced however it is written, and keeps its meaning."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,6 +110,9 @@ def my_log_softmax(x):
 
 my_log_softmax.defjvps(lambda t, out, x: t)
 
+my_logsumexp = jax.custom_jvp(functools.partial(jax.nn.logsumexp, axis=-1))
+my_logsumexp.defjvps(lambda t, out, x: t.mean(-1))
+
 LEFT_ALONE = {
     "logits used again": lambda h, k, y: mean_loss(z := h @ k, y) + (z**2).mean(),
     "z-loss": lambda h, k, y: ((s := jax.nn.logsumexp(z := h @ k, -1)) - picked(z, y) + s**2).sum(),
@@ -117,6 +122,7 @@ LEFT_ALONE = {
     "another axis": lambda h, k, y: picked(jax.nn.log_softmax(h @ k, 1), y).mean(),
     "other logits": lambda h, k, y: (jax.nn.logsumexp(h @ k, -1) - picked(2 * h @ k, y)).mean(),
     "a custom derivative": lambda h, k, y: picked(my_log_softmax(h @ k), y).mean(),
+    "a rule for JAX's function": lambda h, k, y: (my_logsumexp(z := h @ k) - picked(z, y)).mean(),
     "a stopped sum": lambda h, k, y: (
         jax.lax.stop_gradient(jax.nn.logsumexp(z := h @ k, -1)) - picked(z, y)
     ).mean(),
@@ -163,11 +169,79 @@ def test_no_product_is_repeated(dtype):
     assert_agrees(loss, *operands(dtype), tolerance=max(2e-5, 2 * float(jnp.finfo(dtype).eps)))
 
 
-def test_a_second_derivative():
+def mean_of_sequences(rows, y):
+    """The first sequence is all padding."""
+    is_real = (y > 99).at[0].set(False)
+    return jnp.where(is_real.any(1), (rows * is_real).sum(1) / is_real.sum(1), 0).mean()
+
+
+REMOVED = {
+    "a sequence of padding": mean_of_sequences,
+    "an infinite weight": lambda rows, y: jnp.where(y % 3 > 0, rows / (y % 3), 0).sum(),
+    "an infinite constant": lambda rows, y: jnp.where(y % 3 > 0, rows + jnp.log(y % 3), 0).sum(),
+}
+
+
+@pytest.mark.parametrize("name", REMOVED)
+def test_a_where_removes_what_is_not_finite(name):
+    def loss(hidden, kernel, labels):
+        return REMOVED[name](ROWS["optax"](hidden @ kernel, labels), labels)
+
+    assert HEAD in ops_in(loss, *operands())
+    assert jnp.isfinite(results(jaxops.lean(loss), *operands())[0])
+    assert_agrees(loss, *operands())
+
+
+def test_a_weight_of_0_does_not_remove_nan():
+    def loss(hidden, kernel, labels):
+        return (ROWS["optax"](hidden @ kernel, labels) * (labels > 0)).sum()
+
+    hidden, kernel, labels = operands()
+    assert_agrees(loss, hidden.at[0, 0].set(jnp.nan), kernel, labels.at[0, 0].set(0))
+
+
+@pytest.mark.parametrize("product_dtype", [jnp.float32, jnp.float16])
+@pytest.mark.parametrize(("weight", "loss_scale"), [(1e-8, 2.0**22), (1e5, 2.0**-20)])
+def test_weights_beyond_float16_under_a_loss_scale(weight, loss_scale, product_dtype):
+    hidden, kernel, labels = operands(product_dtype)
+
+    def loss(hidden, kernel):
+        rows = ROWS["optax"]((hidden @ kernel).astype(jnp.float16), labels)
+        return (rows.astype(jnp.float32) * (weight * (labels % 3))).sum()
+
+    def step(loss):
+        return jax.jit(jax.value_and_grad(lambda *a: loss_scale * loss(*a), (0, 1)))(hidden, kernel)
+
+    assert HEAD in ops_in(loss, hidden, kernel, recompute=0.34)
+    assert all(jnp.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(step(loss)))
+    assert_close(step(jaxops.lean(loss, recompute=0.34)), step(loss), 1e-2)
+
+
+def test_a_bfloat16_loss_less_its_reference_has_no_bias():
+    hidden, kernel, labels = operands(jnp.bfloat16)
+    weight = (1 + 0.9 * 2**-8) / 128  # It is far from any number of bfloat16.
+
+    def losses(hidden, kernel):
+        return ROWS["optax"](hidden @ kernel, labels).astype(jnp.float32)
+
+    def excess(hidden, kernel, reference):
+        return ((losses(hidden, kernel) - reference) * weight).sum()
+
+    args = hidden, kernel, jax.jit(losses)(hidden, kernel)
+    assert HEAD in ops_in(excess, *args)
+    # A rounded weight would give 0.05. The rounding errors of the losses average out.
+    assert abs(results(jaxops.lean(excess), *args)[0]) < 0.01
+
+
+@pytest.mark.parametrize("name", ["bias", "learned weights"])
+def test_a_second_derivative(name):
     hidden, kernel, labels = operands()
 
     def curvature(loss):
-        return jax.jit(jax.grad(lambda k: (jax.grad(loss)(hidden, k, labels) ** 2).sum()))(kernel)
+        def size(hidden, kernel):
+            return (jax.grad(loss)(hidden, kernel, labels) ** 2).sum()
+
+        return jax.jit(jax.grad(size, (0, 1)))(hidden, kernel)
 
     with taking_plan(-1):
-        assert_close(curvature(jaxops.lean(LOGITS["bias"])), curvature(LOGITS["bias"]), 2e-5)
+        assert_close(curvature(jaxops.lean(LOGITS[name])), curvature(LOGITS[name]), 2e-5)
