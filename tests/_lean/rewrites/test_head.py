@@ -212,9 +212,10 @@ def test_weights_beyond_float16_under_a_loss_scale(weight, loss_scale, product_d
     def step(loss):
         return jax.jit(jax.value_and_grad(lambda *a: loss_scale * loss(*a), (0, 1)))(hidden, kernel)
 
-    assert HEAD in ops_in(loss, hidden, kernel, recompute=0.34)
     assert all(jnp.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(step(loss)))
-    assert_close(step(jaxops.lean(loss, recompute=0.34)), step(loss), 1e-2)
+    with taking_plan(-1):
+        assert HEAD in ops_in(loss, hidden, kernel, recompute=0.34)
+        assert_close(step(jaxops.lean(loss, recompute=0.34)), step(loss), 1e-2)
 
 
 def test_a_bfloat16_loss_less_its_reference_has_no_bias():
