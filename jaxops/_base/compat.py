@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -174,8 +175,16 @@ def linearize_for_vjp(
     return outputs.unflatten(), [*is_zero], linear, [*residuals, *later]
 
 
-def checkify_call(*args: Any, jaxpr: Any, **_: Any) -> Any:
-    """``checkify``'s rule for a primitive that evaluates ``jaxpr``."""
+def register_as_call(primitive: Primitive) -> None:
+    """Tell ``checkify`` and ``sparsify``, which use no trace, that it evaluates its ``jaxpr``."""
+    from jax._src import checkify
+
+    checkify.error_checks[primitive] = _checkify_call
+    if sparse := sys.modules.get("jax.experimental.sparse.transform"):  # It is slow to import.
+        sparse.sparse_rules_bcoo[primitive] = sparse.sparse_rules_bcsr[primitive] = _sparsify_call
+
+
+def _checkify_call(*args: Any, jaxpr: Any, **_: Any) -> Any:
     from jax._src.checkify import checkify_jaxpr
 
     start = len(args) - len(jaxpr.in_avals)
@@ -183,8 +192,7 @@ def checkify_call(*args: Any, jaxpr: Any, **_: Any) -> Any:
     return checkify_jaxpr(*context, jaxpr, enabled, error, *args[start:])
 
 
-def sparsify_call(environment: Any, *operands: Any, jaxpr: Any, **_: Any) -> Any:
-    """``sparsify``'s rule for a primitive that evaluates ``jaxpr``."""
+def _sparsify_call(environment: Any, *operands: Any, jaxpr: Any, **_: Any) -> Any:
     from jax.experimental.sparse.transform import eval_sparse
 
     return eval_sparse(*opened(jaxpr), operands, environment)

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import gc
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,7 +34,7 @@ def lean_call(jaxpr: Any, region: Region, *operands: Any) -> list[Array]:
     """Evaluate a closed jaxpr, and choose its residuals if it is differentiated."""
     if not _can_plan(jaxpr):
         return _evaluate(*operands, jaxpr=jaxpr, region=region)
-    _register_with_interpreters()
+    compat.register_as_call(_lean_p)
     return _lean_p.bind(*operands, jaxpr=jaxpr, region=region)
 
 
@@ -125,14 +124,6 @@ def _without_dead_code(used_outputs: list[bool], equation: Any) -> tuple[list[bo
         },
         effects=live.effects,
     )
-
-
-def _register_with_interpreters() -> None:
-    """``checkify`` and ``sparsify`` walk a jaxpr, with no trace. A program may import neither."""
-    if checkify := sys.modules.get("jax._src.checkify"):
-        checkify.error_checks[_lean_p] = compat.checkify_call
-    if sparse := sys.modules.get("jax.experimental.sparse.transform"):
-        sparse.sparse_rules_bcoo[_lean_p] = sparse.sparse_rules_bcsr[_lean_p] = compat.sparsify_call
 
 
 class _LeanPrimitive(compat.Primitive):

@@ -15,10 +15,13 @@ def call_as_jaxpr(
     """``function()``, with its arrays computed by ``evaluate(jaxpr, *operands)``.
 
     The ``arguments`` that it was bound to enter as constants, so whatever is concrete or static
-    stays so. After an error, the NNX objects among them are as they were.
+    stays so. After an error, their dicts, lists and NNX objects are as they were.
     """
     call = _Call(function, nnx_state.contents(arguments))
-    with nnx_state.restored_on_error(call.objects):
+    with (
+        nnx_state.restored_on_error(call.objects),
+        pytrees.restored_on_error(arguments, nnx_state.is_object),
+    ):
         with compat.without_scan3():
             jaxpr, operands = compat.with_constants_as_inputs(jax.make_jaxpr(call.trace)())
         return call.finish(evaluate(jaxpr, *operands))

@@ -268,6 +268,18 @@ def test_a_function_that_reads_values_runs_unchanged_with_a_warning(name):
         assert_close(jax.grad(jaxops.lean(function))(W), jax.grad(function)(W), 0)
 
 
+def test_arguments_change_once_if_the_function_runs_unchanged():
+    def function(w, batch):
+        batch["seen"].append(1)
+        x = batch.pop("x")
+        return loss(w, x) if w[0, 0] > 0 else 0.0
+
+    with pytest.warns(UserWarning, match="runs unchanged"):
+        gradient = jax.grad(jaxops.lean(function))(W, batch := {"x": X, "seen": []})
+    assert batch == {"seen": [1]}
+    assert_close(gradient, jax.grad(loss)(W, X), 0)
+
+
 def test_an_error_in_the_function_is_raised_as_it_is():
     with pytest.raises(TypeError, match="dot_general requires contracting dimensions") as raised:
         jax.grad(jaxops.lean(loss))(W, X.T)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._base.dtypes import compute_dtype
@@ -131,12 +132,13 @@ def _attention(
         softcap=scores.cap,
     )
     # Rounding decides the weights of a row that a bias hides whole, and cuDNN has its own.
-    implementation, sum_dtype = (None, None) if bias is None else ("xla", _rounding(scores.dtype))
+    rounding = _rounding(scores.dtype)
+    implementation, sum_dtype = (None, None) if bias is None else ("xla", rounding)
     mixed = attend(operands, scores.scale, Window(), None, implementation, True, sum_dtype)
-    if bias is not None or scores.fill < float(jnp.finfo(scores.dtype).min):
+    if bias is not None or _is_minus_infinity(np.array(scores.fill), rounding):
         # The softmax of a row with nothing but -inf is NaN.
-        is_finite = mask if bias is None else bias.astype(scores.dtype) != -math.inf
-        is_empty = ~is_finite.any(-1, keepdims=True)
+        is_hidden = ~mask if bias is None else _is_minus_infinity(bias, rounding)
+        is_empty = is_hidden.all(-1, keepdims=True)
         mixed *= jnp.where(is_empty.swapaxes(1, 2), jnp.nan, 1).astype(mixed.dtype)
     names = [name for axis in per_query for name in axis]
     mixed = mixed.reshape([out.shape[out.names.index(name)] for name in names])
@@ -147,6 +149,11 @@ def _rounding(dtype: Any) -> Any:
     """What XLA rounds a sum of this dtype to, if it is narrow. A CPU keeps bfloat16 in float32."""
     is_rounded = dtype == jnp.float16 or (dtype == jnp.bfloat16 and target_device([]).is_gpu)
     return dtype if is_rounded else None
+
+
+def _is_minus_infinity(array: Any, rounding: Any) -> Any:
+    with np.errstate(over="ignore"):
+        return (array if rounding is None else array.astype(rounding)) == -math.inf
 
 
 def _named(value: Value, names: dict[int, int]) -> _Named:

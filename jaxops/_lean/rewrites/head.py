@@ -112,14 +112,11 @@ def _pick_of_zeros(pick: cross_entropy.Pick, labels: Array, dtype: Any) -> Array
     if pick.outside == "zero":
         return jnp.zeros_like(labels, dtype)
     sharding = jax.typeof(labels).sharding
-    return (
-        jnp.zeros(pick.operand.shape[-1], dtype)
-        .at[labels]
-        .get(
-            mode=pick.step.params["mode"],
-            wrap_negative_indices=False,
-            out_sharding=sharding if sharding.mesh.explicit_axes else None,
-        )
+    zeros = jnp.zeros(pick.operand.shape[-1], dtype)
+    return zeros.at[labels].get(
+        mode=pick.step.params["mode"],
+        wrap_negative_indices=False,
+        out_sharding=sharding if sharding.mesh.explicit_axes else None,
     )
 
 
