@@ -47,7 +47,10 @@ def traffic(hlo: str, with_products: bool = True) -> Traffic:
         return Traffic(sum(part.launches for part in parts), sum(part.bytes for part in parts))
 
     def of_launch(launch: _Instruction, computation: Computation) -> Traffic:
-        if not with_products and _PRODUCT.search(launch.attributes):
+        called = re.search(r"calls=(%[\w.-]+)", launch.attributes)
+        # A product that writes into part of an array is wrapped in a fusion.
+        parts = [launch, *(computations[called[1]].values() if called else ())]
+        if not with_products and any(_PRODUCT.search(part.attributes) for part in parts):
             return Traffic(0, 0)
         if launch.opcode == "while":
             trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', launch.attributes)
@@ -59,7 +62,7 @@ def traffic(hlo: str, with_products: bool = True) -> Traffic:
             return Traffic(body.launches * int(trips[1]), body.bytes * int(trips[1]))
         if launch.opcode in ("conditional", "call"):
             raise NotImplementedError(f"cannot count the traffic of a {launch.opcode}")
-        if called := re.search(r"calls=(%[\w.-]+)", launch.attributes):
+        if called:
             return Traffic(1, _fusion_bytes(computations[called[1]]))
         operands = sum(computation[name].size for name in set(launch.operands))
         rereads = sum(map(int, re.findall(r"rereads_(\d+)", launch.attributes)[:1]))

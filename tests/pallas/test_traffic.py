@@ -6,7 +6,7 @@ import pytest
 
 import jaxops
 from jaxops._report.compiler import lower_for
-from jaxops._report.traffic import Traffic
+from jaxops._report.traffic import Traffic, traffic
 from tests.support.gpu_cases import Case, backward_alone, both_passes, compiled, kernel_profile
 
 GUARDED = [
@@ -70,3 +70,20 @@ def test_traffic_counts_operands_results_slices_and_rereads(gpu_compiler):
     assert compiled(lambda a: jnp.sin(a[:256]), x) == Traffic(1, 2 * 2**20)
     too_wide = Case("softmax", (512, 262144), dtype=jnp.float32)
     assert backward_alone(too_wide, "pallas").bytes > 1.5 * too_wide.floors()[0]
+
+
+def test_a_product_that_writes_in_place_counts_as_a_product():
+    hlo = """
+%in_place (x: f32[8,8], out: f32[16,8]) -> f32[16,8] {
+  %x = f32[8,8]{1,0} parameter(0)
+  %out = f32[16,8]{1,0} parameter(1)
+  %product = f32[8,8]{1,0} custom-call(%x, %x), custom_call_target="__cublas$lt$matmul"
+  ROOT %update = f32[16,8]{1,0} dynamic-update-slice(%out, %product)
+}
+ENTRY %main (x: f32[8,8], out: f32[16,8]) -> f32[16,8] {
+  %x = f32[8,8]{1,0} parameter(0)
+  %out = f32[16,8]{1,0} parameter(1)
+  ROOT %fusion = f32[16,8]{1,0} fusion(%x, %out), kind=kCustom, calls=%in_place
+}"""
+    assert traffic(hlo).bytes == 2 * 8 * 8 * 4
+    assert traffic(hlo, with_products=False).bytes == 0
