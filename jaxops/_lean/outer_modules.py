@@ -49,7 +49,7 @@ class OuterModules:
         return any(scope.get_flag("initializing", False) for scope in self._scopes)
 
     def guarded(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """``fn``, but it raises if it updates these modules. Call it in a trace that begins now."""
+        """``fn``, but it raises if it updates these modules. Make it before lean's trace."""
         intercept = functools.partial(self._intercept, compat.current_trace())
 
         def call(*args: Any, **kwargs: Any) -> Any:
