@@ -148,6 +148,7 @@ def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], An
 
 
 def closed(jaxpr: Any, constants: Any) -> Any:
+    """With no constants, each call gives the same object, so that caches keyed by it still hit."""
     from jax.extend.core import ClosedJaxpr
 
     return ClosedJaxpr(jaxpr, constants) if constants else close_jaxpr(jaxpr)

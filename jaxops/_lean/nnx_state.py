@@ -4,7 +4,6 @@ The function gets the user's own objects. With copies, one that it also closes o
 """
 
 import contextlib
-import copy
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -51,12 +50,11 @@ def claim(objects: Iterable[Any]) -> None:
 
 @contextlib.contextmanager
 def restored_on_error(objects: list[Any]) -> Iterator[None]:
-    def kept(value: Any) -> Any:
-        return copy.copy(value) if type(value) in (list, dict) else value
-
-    before = [{name: kept(value) for name, value in attributes(node).items()} for node in objects]
+    before = [dict(attributes(node)) for node in objects]
+    held = tuple(value for values in before for value in values.values())
     try:
-        yield
+        with pytrees.restored_on_error(held, is_object):
+            yield
     except BaseException:
         for node, values in zip(objects, before, strict=True):
             for name in attributes(node).keys() - values.keys():

@@ -6,7 +6,6 @@ anew and take the parameters of others, and its random keys would be spent.
 """
 
 import contextlib
-import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -161,7 +160,7 @@ def _copied(table: Any) -> Any:
     """Linen's reservations are sets that change in place."""
     if isinstance(table, set):
         return set(table)
-    return {name: copy.copy(v) if isinstance(v, set) else v for name, v in table.items()}
+    return {name: set(v) if isinstance(v, set) else v for name, v in table.items()}
 
 
 def _entries(tree: dict[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:

@@ -30,7 +30,7 @@ def restored_on_error(tree: Any, is_leaf: Callable[[Any], bool]) -> Iterator[Non
     before = [(container, container.copy()) for container in _containers(tree, is_leaf)]
     try:
         yield
-    except Exception:
+    except BaseException:
         for container, items in before:
             container.clear()
             (container.update if _is_dict(container) else container.extend)(items)

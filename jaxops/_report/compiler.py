@@ -169,4 +169,5 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
 def saved_bytes(function: Callable[..., Any], *args: Any) -> int:
     """The size of what ``function`` saves for its backward pass."""
     saved = jax.eval_shape(lambda *args: jax.vjp(function, *args)[1], *args)
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(saved))
+    leaves = jax.tree.leaves(saved)
+    return sum(math.prod(leaf.shape) * compat.itemsize(leaf.dtype) for leaf in leaves)

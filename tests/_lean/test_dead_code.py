@@ -61,28 +61,25 @@ PLACES = {
 }
 
 
+def assert_finite_and_stock_s(derivative, name, place):
+    def found(wrap):
+        function = PLACES[place](wrap, FUNCTIONS[name])
+        return jax.jit(derivative(lambda x: function(jnp.sqrt(x), x)[0].sum()))(X)
+
+    stock = found(lambda f: f)
+    assert jnp.isfinite(stock).all()
+    with taking_plan(-1):
+        assert_close(found(jaxops.lean), stock, 1e-6)
+
+
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_an_infinite_slope_outside_the_loss_gives_no_nan(name, place):
-    def gradient(wrap):
-        function = PLACES[place](wrap, FUNCTIONS[name])
-        return jax.jit(jax.grad(lambda x: function(jnp.sqrt(x), x)[0].sum()))(X)
-
-    stock = gradient(lambda f: f)
-    assert jnp.isfinite(stock).all()
-    with taking_plan(-1):
-        assert_close(gradient(jaxops.lean), stock, 1e-6)
+    assert_finite_and_stock_s(jax.grad, name, place)
 
 
 def test_a_second_derivative_has_no_nan_either():
-    def hessian(wrap):
-        function = wrap(scanned(FUNCTIONS["in a metric"]))
-        return jax.jit(jax.hessian(lambda x: function(jnp.sqrt(x), x)[0].sum()))(X)
-
-    stock = hessian(lambda f: f)
-    assert jnp.isfinite(stock).all()
-    with taking_plan(-1):
-        assert_close(hessian(jaxops.lean), stock, 1e-6)
+    assert_finite_and_stock_s(jax.hessian, "in a metric", "lean of scan")
 
 
 def test_an_unused_carry_costs_no_memory():

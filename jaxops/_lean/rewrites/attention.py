@@ -134,7 +134,8 @@ def _attention(
     # Rounding decides the weights of a row that a bias hides whole, and cuDNN has its own.
     rounding = _rounding(scores.dtype)
     implementation, sum_dtype = (None, None) if bias is None else ("xla", rounding)
-    mixed = attend(operands, scores.scale, Window(), None, implementation, True, sum_dtype)
+    options: Any = {"averages_empty_rows": True, "sum_dtype": sum_dtype}
+    mixed = attend(operands, scores.scale, Window(), None, implementation, **options)
     if bias is not None or _is_minus_infinity(np.array(scores.fill), rounding):
         # The softmax of a row with nothing but -inf is NaN.
         is_hidden = ~mask if bias is None else _is_minus_infinity(bias, rounding)

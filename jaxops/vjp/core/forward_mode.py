@@ -133,8 +133,10 @@ def _without_dead_code(used_outputs: list[bool], equation: Any) -> tuple[list[bo
     pullback, names, needs = (equation.params[name] for name in ("pullback", "names", "needs"))
     if not any(used_outputs):
         return [False] * len(equation.invars), None
-    used = [True] * len(equation.invars) if needs is None else needs(used_outputs)
-    if needs is None or all([*used, *used_outputs]):
+    if needs is None:
+        return [True] * len(equation.invars), equation
+    used = needs(used_outputs)
+    if all([*used, *used_outputs]):
         return used, equation
     used_residuals, used_tangents = _split(used, names)
 
