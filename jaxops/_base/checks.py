@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._base.compat import CONCRETE_ARRAY
+from jaxops._base.compat import is_concrete_array
 from jaxops._base.shapes import Shape
 
 
@@ -26,8 +26,11 @@ def is_number(value: object) -> bool:
     return type(value) is float or type(value) is int
 
 
-# These are checked first, as isinstance on JAX's abstract classes would slow an eager call.
-PLAIN_TYPES = frozenset({CONCRETE_ARRAY, float, int})
+def is_plain(value: object) -> bool:
+    """This is asked first, as isinstance on JAX's abstract classes would slow an eager call."""
+    return is_concrete_array(value) or is_number(value)
+
+
 # On Python 3.11, isinstance does not find a tracer in the union itself.
 _ARRAY_LIKE = get_args(ArrayLike)
 
@@ -40,7 +43,7 @@ def unwrapped(value: Any) -> Any:
 
 def as_operand(op: str, argument: str, value: Any) -> Any:
     """An array or a number, from anything that ``jax.numpy`` takes for one, such as a ``Param``."""
-    if type(value) in PLAIN_TYPES or isinstance(value, _ARRAY_LIKE):
+    if is_plain(value) or isinstance(value, _ARRAY_LIKE):
         return value
     if (inner := unwrapped(value)) is not value:
         return as_operand(op, argument, inner)
@@ -55,7 +58,7 @@ def check_real(op: str, argument: str, array: Any) -> None:
 
 def as_array(op: str, argument: str, value: Any) -> Array:
     """An array from an array, a number or, as masks and labels are often written, a list."""
-    if type(value) is CONCRETE_ARRAY:
+    if is_concrete_array(value):
         return value
     is_list = isinstance(value, list | tuple)
     return jnp.asarray(value if is_list else as_operand(op, argument, value))

@@ -1,4 +1,7 @@
-"""What differs between JAX versions, and every use of a private JAX name."""
+"""What differs between JAX versions, and every use of a private JAX name.
+
+Each private name is imported when it is first used, so one that moves breaks only what needs it.
+"""
 
 import contextlib
 import functools
@@ -6,37 +9,56 @@ import importlib
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-
-# Most of these are public in jax.extend, whose import takes 80 ms.
-from jax._src import source_info_util
-from jax._src.array import ArrayImpl
-from jax._src.core import Literal as Literal
-from jax._src.core import Primitive as Primitive
-from jax._src.core import ShardingTypeError as ShardingTypeError
-from jax._src.core import jaxpr_as_fun as jaxpr_as_fun
-from jax._src.core import set_current_trace as set_current_trace
-from jax._src.core import trace_state_clean as trace_state_clean
-from jax._src.core import unmapped_aval as unmapped_aval
-from jax._src.interpreters.ad import backward_pass as backward_pass
-from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr
-from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr2
-from jax._src.interpreters.partial_eval import close_jaxpr as close_jaxpr
-from jax._src.interpreters.partial_eval import convert_constvars_jaxpr
-from jax._src.interpreters.pxla import get_default_device as get_default_device
-from jax._src.lax.lax import canonicalize_precision as canonicalize_precision
-from jax._src.util import weakref_lru_cache as weakref_lru_cache
 from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
+
+# Importing jax.extend takes 25 ms and loads part of Pallas, so the ops do not wait for it.
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive as Primitive
+else:
+    Primitive = type(jax.lax.add_p)
 
 JAX_VERSION = jax.__version_info__[:2]
 # Before that, a minimum or maximum in or beside a large reduction skips NaN on a CPU.
 EXTREMA_KEEP_NAN = JAX_VERSION >= (0, 12)
 # Before that, the CPU compiler drops barriers early, and stores parts of a long formula for reuse.
 CPU_KEEPS_BARRIERS = JAX_VERSION >= (0, 11)
-CONCRETE_ARRAY: Any = ArrayImpl
+
+# These are used as ``compat.<name>``. Those of ``_INTERPRETERS`` are public from JAX 0.12.
+_INTERPRETERS = "jax.interpreters" if JAX_VERSION >= (0, 12) else "jax._src.interpreters"
+_MODULE_OF = {
+    "ClosedJaxpr": "jax.extend.core",
+    "Literal": "jax.extend.core",
+    "ShardingTypeError": "jax._src.core",
+    "backward_pass": f"{_INTERPRETERS}.ad",
+    "batch_jaxpr2": "jax._src.interpreters.batching",
+    "canonicalize_precision": "jax._src.lax.lax",
+    "close_jaxpr": f"{_INTERPRETERS}.partial_eval",
+    "convert_constvars_jaxpr": f"{_INTERPRETERS}.partial_eval",
+    "jaxpr_as_fun": "jax.extend.core",
+    "jvp_jaxpr": f"{_INTERPRETERS}.ad",
+    "trace_state_clean": "jax._src.core",
+    "unmapped_aval": "jax.extend.core",
+    "weakref_lru_cache": "jax._src.util",
+}
+
+
+def _from_jax(name: str) -> Any:
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _from_jax(name)
+
+
+def is_concrete_array(value: Any) -> bool:
+    """Much faster than ``isinstance``. A false answer only leads callers to their slower check."""
+    return type(value).__name__ == "ArrayImpl"
 
 
 def lowering_devices(context: Any) -> tuple[Any, ...]:
@@ -129,16 +151,9 @@ def compile_time_eval_within(context: Callable[[], Any]) -> Any:
     return mock.patch.object(config, "eager_constant_folding", Setting())
 
 
-def cudnn_differentiates_any_bias() -> bool:
-    """Older JAX gives a gradient of 0 unless the bias has every head and no batch axis."""
-    from jax._src.cudnn import fused_attention_stablehlo
-
-    return not hasattr(fused_attention_stablehlo, "should_export_dbias")
-
-
 def without_dead_code(program: Any) -> Any:
     """A closed jaxpr with the same inputs, and only the equations that its results need."""
-    live, _ = dce_jaxpr(program.jaxpr, [True] * len(program.out_avals), instantiate=True)
+    live, _ = dce_jaxpr(opened(program)[0], [True] * len(program.out_avals), instantiate=True)
     return closed(live, program.consts)
 
 
@@ -149,9 +164,9 @@ def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], Any], An
 
 def closed(jaxpr: Any, constants: Any) -> Any:
     """With no constants, each call gives the same object, so that caches keyed by it still hit."""
-    from jax.extend.core import ClosedJaxpr
-
-    return ClosedJaxpr(jaxpr, constants) if constants else close_jaxpr(jaxpr)
+    if constants:
+        return _from_jax("ClosedJaxpr")(jaxpr, constants)
+    return _from_jax("close_jaxpr")(jaxpr)
 
 
 def linearize_for_vjp(
@@ -168,7 +183,7 @@ def linearize_for_vjp(
     outputs, is_zero, linear, residuals, *structured = ad.linearize(
         function, flatten(primals), is_vjp=True
     )
-    linear, later = convert_constvars_jaxpr(linear), jax.tree.leaves(structured)
+    linear, later = _from_jax("convert_constvars_jaxpr")(linear), jax.tree.leaves(structured)
     if later:  # From JAX 0.11 some residuals may come after the tangents.
         first, inputs = len(residuals), linear.invars
         inputs = [*inputs[:first], *inputs[-len(later) :], *inputs[first : -len(later)]]
@@ -199,12 +214,6 @@ def _sparsify_call(environment: Any, *operands: Any, jaxpr: Any, **_: Any) -> An
     return eval_sparse(*opened(jaxpr), operands, environment)
 
 
-def current_trace() -> Any:
-    from jax._src.core import trace_ctx
-
-    return trace_ctx.trace
-
-
 def itemsize(dtype: Any) -> int:
     """Of any dtype. An extended one, such as Flax's for float8 scales, need not tell its own."""
     if hasattr(dtype, "itemsize"):
@@ -215,6 +224,8 @@ def itemsize(dtype: Any) -> int:
 
 def without_scan3() -> Any:
     """A context for JAX's present ``scan``. Its next has no reverse mode, and no ``vmap``."""
+    if not getattr(jax.config, "jax_scan3", False):
+        return contextlib.nullcontext()
     from jax._src import config
 
     return config.scan3(False)
@@ -222,12 +233,14 @@ def without_scan3() -> Any:
 
 def opened(program: Any) -> tuple[Any, Any]:
     """A jaxpr and its constants. Before JAX 0.11, a closed jaxpr is a type of its own."""
-    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    is_wrapper = JAX_VERSION < (0, 11) and hasattr(program, "jaxpr")
+    return program.jaxpr if is_wrapper else program, getattr(program, "consts", ())
 
 
 def with_constants_as_inputs(program: Any) -> tuple[Any, list[Any]]:
     """A closed jaxpr that takes its constants first, and those constants."""
-    return close_jaxpr(convert_constvars_jaxpr(program.jaxpr)), list(program.consts)
+    jaxpr, constants = opened(program)
+    return closed(_from_jax("convert_constvars_jaxpr")(jaxpr), ()), list(constants)
 
 
 def is_plain_jit(equation: Any) -> bool:
@@ -260,6 +273,8 @@ def source_within(equation: Any, caller: Any) -> Any:
 
 def bind(equation: Any, source: Any, *operands: Any) -> list[Any]:
     """Run an equation again, under the user's lines and scopes."""
+    from jax.extend import source_info_util
+
     primitive = equation.primitive
     scopes = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=scopes), equation.ctx.manager:

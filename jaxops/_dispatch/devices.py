@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops._base.compat import get_default_device
-
 # Mosaic assumes Hopper for any GPU but the default device, and a wrong guess aborts the process.
 _HOPPER = re.compile(r"NVIDIA G?H\d")
 
@@ -47,7 +45,7 @@ def target_device(arrays: Iterable[Any]) -> Device:
     """The device that a traced program is for, as far as its types and the default tell."""
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     default = jax.local_devices(backend=default)[0] if isinstance(default, str) else default
-    default = default or get_default_device()
+    default = default or jax.local_devices()[0]
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(a).sharding.mesh for a in arrays)]
     named = next((mesh.abstract_device for mesh in meshes if mesh.abstract_device), default)
     return describe(default if named.device_kind == default.device_kind else named)

@@ -127,7 +127,7 @@ class _ElementBackend:
 
 
 def _translate(closed: Any, inputs: list[Node]) -> list[Node]:
-    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    jaxpr, constants = compat.opened(closed)
     nodes = {v: _constant(c, v.aval) for v, c in zip(jaxpr.constvars, constants, strict=True)}
     nodes.update(zip(jaxpr.invars, inputs, strict=True))
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend.core import Primitive, jaxpr_as_fun, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxops._base import compat
@@ -49,7 +50,7 @@ def _can_plan(jaxpr: Any) -> bool:
 
 
 def _evaluate(*operands: Array, jaxpr: Any, region: Region) -> list[Array]:
-    return compat.jaxpr_as_fun(jaxpr)(*operands)
+    return jaxpr_as_fun(jaxpr)(*operands)
 
 
 @contextlib.contextmanager
@@ -126,11 +127,11 @@ def _without_dead_code(used_outputs: list[bool], equation: Any) -> tuple[list[bo
     )
 
 
-class _LeanPrimitive(compat.Primitive):
+class _LeanPrimitive(Primitive):
     def bind_with_trace(self, trace: Any, operands: Any, types: Any, params: Any, /) -> Any:
         if type(trace).__name__ in _TRACES_WITH_RULES:
             return super().bind_with_trace(trace, operands, types, params)
-        with compat.set_current_trace(trace):
+        with set_current_trace(trace):
             return _evaluate(*operands, **params)
 
     def to_lojax(self, *operands: Any, **params: Any) -> list[Array]:

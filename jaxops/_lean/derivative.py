@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 
 from jaxops._base import compat
@@ -71,7 +72,7 @@ def plain_jvp(
     """JAX's own derivative."""
     is_moving = [index in moving for index in range(len(primals))]
     program, has_tangent = compat.jvp_jaxpr(jaxpr, is_moving, False)
-    results = compat.jaxpr_as_fun(program)(*primals, *(tangents[index] for index in moving))
+    results = jaxpr_as_fun(program)(*primals, *(tangents[index] for index in moving))
     outputs, pushed = results[: len(has_tangent)], iter(results[len(has_tangent) :])
     pairs = zip(jaxpr.out_avals, has_tangent, strict=True)
     return outputs, [next(pushed) if has else ad.Zero(t.to_tangent_aval()) for t, has in pairs]

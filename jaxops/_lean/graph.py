@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
+from jax.extend.core import Literal
 
 from jaxops._base import compat
 from jaxops._base.shapes import Shape
@@ -94,7 +95,7 @@ def _append(steps: list[Step], program: Any, inputs: Sequence[Value], caller: An
         values[variable] = Value(variable.aval, constant=constant)
 
     def read(atom: Any) -> Value:
-        is_literal = isinstance(atom, compat.Literal)
+        is_literal = isinstance(atom, Literal)
         return Value(atom.aval, constant=atom.val) if is_literal else values[atom]
 
     for equation in jaxpr.eqns:

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-
-from jaxops._base import compat
+from jax.extend.core import set_current_trace, take_current_trace
 
 Leaves = dict[tuple[Any, ...], Any]
 
@@ -49,7 +48,8 @@ class OuterModules:
 
     def guarded(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """``fn``, but it raises if it updates these modules. Make it before lean's trace."""
-        intercept = functools.partial(self._intercept, compat.current_trace())
+        with take_current_trace() as trace:
+            intercept = functools.partial(self._intercept, trace)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             before = self._arrays()
@@ -102,7 +102,7 @@ class OuterModules:
         """Linen runs ``setup`` once, on first use, so what it makes belongs to the outer trace."""
         arrays, draws = self._arrays(), self._draws()
         try:
-            with compat.set_current_trace(trace):
+            with set_current_trace(trace):
                 setup()
         finally:
             if _differ(arrays, self._arrays()) or draws != self._draws():

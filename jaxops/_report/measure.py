@@ -8,8 +8,8 @@ import threading
 from typing import Any
 
 import jax
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxops._base import compat
 from jaxops._lean.api import lean
 from jaxops._lean.primitives import product_flops
 from jaxops._report import compiler, cudnn
@@ -70,8 +70,7 @@ def measure(step: GradientStep) -> Report:
 
 def live_product_flops(traced: Any) -> int:
     """Of the matrix products and convolutions whose results are used."""
-    live, _ = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
-    return product_flops(live)
+    return product_flops(compat.without_dead_code(traced.jaxpr))
 
 
 def _moved_bytes(compiled: jax.stages.Compiled) -> int | None:

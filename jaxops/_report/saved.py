@@ -104,14 +104,15 @@ def saved_arrays(
 
     saving, pull_back = jax.make_jaxpr(forward, return_shape=True)(wanted, others)
     backward = jax.make_jaxpr(lambda f: f(jnp.ones((), primal.out_avals[0].dtype)))(pull_back)
-    known = dict(sites(primal.jaxpr))
-    readers = _readers(backward.jaxpr, known)
+    saving = compat.opened(saving)[0]
+    known = dict(sites(compat.opened(primal)[0]))
+    readers = _readers(compat.opened(backward)[0], known)
     distinct: dict[Any, list[Site]] = {}
-    for variable, found in zip(saving.jaxpr.outvars, readers, strict=True):
+    for variable, found in zip(saving.outvars, readers, strict=True):
         # JAX also lists arrays that no gradient reads, and which the compiler never makes.
         if found and not isinstance(variable, Literal):
             distinct.setdefault(variable, []).extend(found)
-    makers = zip(saving.jaxpr.outvars, _makers(saving.jaxpr, known), strict=True)
+    makers = zip(saving.outvars, _makers(saving, known), strict=True)
     made_by = {variable: site for variable, site in makers if not isinstance(variable, Literal)}
     largest: collections.Counter[Site] = collections.Counter()
     for variable, found in distinct.items():
@@ -126,7 +127,7 @@ def saved_arrays(
             name = op_hint(array, made_by[variable], found)
         return name and f"jaxops.{name}"
 
-    inputs = {*saving.jaxpr.invars, *saving.jaxpr.constvars}
+    inputs = {*saving.invars, *saving.constvars}
     return (
         _grouped([(v.aval, found, hint(v)) for v, found in distinct.items() if v not in inputs]),
         _grouped([(v.aval, found, None) for v, found in distinct.items() if v in inputs]),

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
+from jaxops._base import compat
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS
@@ -54,7 +55,7 @@ def test_no_broadcast_constant_is_moved_out_of_a_scan(op):
             return jax.tree.leaves(jax.lax.map(step, {i: args[i] for i in stepped}))[0].sum()
 
         args = [jnp.stack([arg] * 2) if i in stepped else arg for i, arg in enumerate(subject.args)]
-        program = jax.make_jaxpr(subject.differentiate(loss))(*args).jaxpr
+        program, _ = compat.opened(jax.make_jaxpr(subject.differentiate(loss))(*args))
         loop = next(equation for equation in program.eqns if equation.primitive.name == "scan")
         hoisted = [var.aval for var in loop.invars if all(var is not arg for arg in program.invars)]
         # Stock JAX moves the counters of a random draw out as well.

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
 from jaxops._base import compat
 from jaxops._lean.graph import Graph, Step, Value, pruned, readers
@@ -81,7 +82,7 @@ def _traced(replacement: Replacement) -> Iterator[Step]:
     except (ValueError, TypeError, compat.ShardingTypeError):
         return
     if program.out_avals[0] == result.aval:
-        run = compat.jaxpr_as_fun(program)
+        run = jaxpr_as_fun(program)
         yield Step("replacement", Kind.OPAQUE, run, inputs, [result], None, replacement.extra_flops)
 
 

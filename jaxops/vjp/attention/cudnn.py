@@ -60,10 +60,6 @@ def obstacle(operands: Operands, window: Window, device: Device) -> str | None:
         return f"needs a bias of dtype {query.dtype}; got {bias.dtype}"
     if not estimating.value and (deviceless.value or not compat.has_cudnn()):
         return "needs cuDNN and a driver, as with `pip install jax[cuda13]` on a GPU machine"
-    if bias is None or compat.cudnn_differentiates_any_bias():
-        return None
-    if _has_lengths(operands) or jnp.broadcast_shapes(*per_score)[:2] != (1, query.shape[2]):
-        return "needs, on this JAX, a bias for every head, and examples that are masked alike"
     return None
 
 

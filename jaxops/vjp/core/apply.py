@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._base.checks import PLAIN_TYPES, as_operand, check_real
+from jaxops._base.checks import as_operand, check_real, is_plain
 from jaxops._base.options import parse_implementation, preferences, wants_autodiff
 from jaxops._dispatch.require_gpu import require_gpu
 from jaxops._dispatch.run import make_request
@@ -95,7 +95,7 @@ def _check_arguments(
         op.check_choices(residual, implementation)
     traced = False
     for name, value in operands.items():
-        if type(value) not in PLAIN_TYPES and not (value is None and name in op.optional):
+        if not is_plain(value) and not (value is None and name in op.optional):
             operands[name] = as_operand(op.name, name, value)
             traced = traced or isinstance(operands[name], jax.core.Tracer)
     return traced

@@ -17,7 +17,7 @@ from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._base.compat import Primitive, register_dce_rule, unmapped_aval
+from jaxops._base import compat
 from jaxops.vjp.core.batch_sum import BatchSum
 
 
@@ -210,12 +210,14 @@ def _batch(
 
     pairs = zip(tangents, tangent_dims, strict=True)
     tangents = [t if dim is None else jnp.moveaxis(t, dim, 0) for t, dim in pairs]
-    types = tuple(unmapped_aval(axis.size, out_dim, t, axis.explicit_mesh_axis) for t in out_types)
+    types = tuple(
+        compat.unmapped_aval(axis.size, out_dim, t, axis.explicit_mesh_axis) for t in out_types
+    )
     out = push_forward(batched, residuals, dict(zip(names, tangents, strict=True)), types, needs)
     return out, [out_dim] * len(out)
 
 
-_pushforward_p = Primitive("jaxops_pushforward")
+_pushforward_p = compat.Primitive("jaxops_pushforward")
 _pushforward_p.multiple_results = True
 _pushforward_p.def_abstract_eval(lambda *operands, out_types, **params: out_types)
 _pushforward_p.def_impl(_evaluate)
@@ -223,4 +225,4 @@ mlir.register_lowering(_pushforward_p, mlir.lower_fun(_evaluate))
 ad.primitive_transposes[_pushforward_p] = _transpose
 ad.primitive_jvps[_pushforward_p] = _jvp
 batching.fancy_primitive_batchers[_pushforward_p] = _batch
-register_dce_rule(_pushforward_p, _without_dead_code)
+compat.register_dce_rule(_pushforward_p, _without_dead_code)

@@ -165,7 +165,7 @@ def test_no_product_is_repeated(dtype):
         return mean_loss((hidden @ kernel).astype(jnp.float32), labels)
 
     ours, stock = (gradient_program(f, *operands(dtype)) for f in (jaxops.lean(loss), loss))
-    assert product_flops(ours.jaxpr) == product_flops(stock.jaxpr)
+    assert product_flops(ours) == product_flops(stock)
     assert_agrees(loss, *operands(dtype), tolerance=max(2e-5, 2 * float(jnp.finfo(dtype).eps)))
 
 

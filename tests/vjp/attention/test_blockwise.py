@@ -159,7 +159,7 @@ def test_the_peak_is_linear_in_the_length_and_the_program_does_not_grow(target, 
 )
 def test_hidden_blocks_are_skipped(options, share):
     def flops(**options):
-        return product_flops(jax.make_jaxpr(gradient_step(**options))(*types(8192)).jaxpr)
+        return product_flops(jax.make_jaxpr(gradient_step(**options))(*types(8192)))
 
     assert flops(**options) <= share * flops()
 
