@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from jaxops.layers.lsq import LSQ as LSQ
     from jaxops.layers.lsq import Integers as Integers
 
+__version__ = "0.2.0"
+
 install_old_paths(__name__)
 
 _IMPORTED_ON_FIRST_USE = {

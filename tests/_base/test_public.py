@@ -1,6 +1,7 @@
 """Public names, and pickles that name the paths of format 1."""
 
 import importlib
+import importlib.metadata
 import pickle
 import subprocess
 import sys
@@ -52,6 +53,14 @@ def test_a_pickle_of_format_1_opens_whole():
     np.testing.assert_equal(stored["exported"], jaxops.nnx.export(model))
     assert stored["comparison"]["a"].arrays[0].op == "jaxops.relu"
     assert stored["linen"].residual == "output"
+
+
+def test_the_version_is_the_one_that_was_installed():
+    try:
+        installed = importlib.metadata.version("jaxops")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs jaxops to be installed")
+    assert jaxops.__version__ == installed
 
 
 def test_an_old_path_loads_before_jaxops_is_imported():
