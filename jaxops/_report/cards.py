@@ -4,6 +4,14 @@ The data-centre cards' figures are those that OpenXLA publishes for them. The L4
 4090's are from NVIDIA's specifications, and its limits for compute capability 8.9.
 """
 
+from typing import NamedTuple
+
+
+class Card(NamedTuple):
+    description: str
+    memory_bytes: int
+
+
 _DESCRIPTION = """
 gpu_device_info {{
   threads_per_block_limit: 1024  threads_per_warp: 32
@@ -31,10 +39,11 @@ _BLACKWELL = _HOPPER.replace("major: 9", "major: 10")
 
 def _card(
     name: str, generation: str, cores: int, ghz: float, bandwidth: float, cache: int, memory: int
-) -> str:
+) -> Card:
     card = f"""core_count: {cores}  clock_rate_ghz: {ghz}  memory_bandwidth: {int(bandwidth)}
   l2_cache_size: {cache}  device_memory_size: {memory}"""
-    return _DESCRIPTION.format(name=f"NVIDIA {name}", generation=generation, card=card)
+    description = _DESCRIPTION.format(name=f"NVIDIA {name}", generation=generation, card=card)
+    return Card(description, memory)
 
 
 _MIB = 2**20

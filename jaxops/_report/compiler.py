@@ -71,8 +71,15 @@ def devices(target: str, count: int = 1) -> list[Any]:
         os.environ.setdefault(_SKIP_CHECK, "1")
         compat.register_gpu_compiler(plugin)
     return topologies.get_topology_desc(
-        platform="cuda", target_config=GPUS[target], topology=f"1x1x{count}"
+        platform="cuda", target_config=GPUS[target].description, topology=f"1x1x{count}"
     ).devices
+
+
+def memory_bytes(target: str | None) -> int | None:
+    """Of a named card, or else what JAX may allocate on the present device. A CPU has no limit."""
+    if target is not None:
+        return GPUS[target].memory_bytes if target in GPUS else None
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 def named_sharding(leaf: Any) -> jax.NamedSharding | None:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from jaxops._base.checks import reject
 from jaxops._base.public import public
 from jaxops._lean.api import lean
+from jaxops._report.compiler import memory_bytes
 from jaxops._report.display import size_text
 from jaxops._report.measure import measure_lean
 from jaxops._report.results import Report, array_text
@@ -43,7 +44,8 @@ def fit(
             ``"80 GB"``. Leave room for an optimiser's state.
 
     Raises:
-        ValueError: if nothing fits. It gives the least that was reached, and the largest arrays.
+        ValueError: if ``memory`` is more than the GPU has, or if nothing fits. Then it gives the
+            least that was reached, and the largest arrays.
 
     >>> x = jax.ShapeDtypeStruct((256, 256), jnp.float32)
     >>> jaxops.fit(lambda w, x: jnp.tanh(x @ w).sum(), x, x, memory="10 MB").recompute
@@ -51,6 +53,7 @@ def fit(
     """
     limit = _as_bytes(memory)
     step = gradient_step("fit", fn, args, argnums, has_aux, target)
+    _check_available(limit, memory, step.target)
     tried: dict[float, Report] = {}
 
     def fits(share: float) -> bool:
@@ -80,6 +83,18 @@ def _as_bytes(memory: Any) -> float:
     if not 0 < size < math.inf:
         reject("fit", "memory", accepted, repr(memory))
     return size
+
+
+def _check_available(limit: float, memory: Any, target: str | None) -> None:
+    available = memory_bytes(target)
+    if available is None or limit <= available:
+        return
+    if target is None:
+        source = "JAX may allocate on this device (see XLA_PYTHON_CLIENT_MEM_FRACTION)"
+    else:
+        source = f"target {target!r} has"
+    accepted = f"at most the {available:,} bytes ({size_text(available)}) that {source}"
+    reject("fit", "memory", accepted, repr(memory))
 
 
 def _shortfall(limit: float, least: Report) -> str:

@@ -113,8 +113,10 @@ def test_other_refusals_say_why_and_a_scope_falls_back(shape, axis, reason, gpu_
 
 
 def test_a_desktop_blackwell_has_the_shared_memory_for_a_kernel(gpu_compiler, monkeypatch):
-    card = compiler.GPUS["h100"].replace("major: 9", "major: 12").replace("H100 80GB HBM3", "RTX")
-    monkeypatch.setitem(compiler.GPUS, "sm120", card.replace("232448", "101376"))
+    h100 = compiler.GPUS["h100"]
+    text = h100.description.replace("major: 9", "major: 12").replace("H100 80GB HBM3", "RTX")
+    card = h100._replace(description=text.replace("232448", "101376"))
+    monkeypatch.setitem(compiler.GPUS, "sm120", card)
     # Only lowered: on JAX 0.10 Mosaic keeps the first architecture it compiles for in a process.
     lowered = lower_for("sm120", softmax_gradient(), LARGE.update(shape=(256, 65536)))
     assert "mosaic_gpu" in lowered.as_text()

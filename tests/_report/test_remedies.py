@@ -4,6 +4,7 @@ import gc
 import pickle
 import re
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +111,21 @@ def test_fit_takes_the_least_recompute_that_fits(remedies, monkeypatch):
     less = max(share for share in fitting._SHARES if share < fitted.recompute)
     cheaper = jaxops.lean(loss, recompute=less)
     assert total_bytes(compiled(fitted)) <= 0.8 * free < total_bytes(compiled(cheaper))
+
+
+@pytest.mark.parametrize(
+    ("target", "memory", "has"), [("l4", "80 GB", "22.4 GiB"), ("H100", "80GiB", "79.1 GiB")]
+)
+def test_fit_refuses_more_memory_than_the_target_has(target, memory, has):
+    with pytest.raises(ValueError, match=rf"fit: memory must be at most .*{has}.*; got '{memory}'"):
+        jaxops.fit(jnp.sum, X, memory=memory, target=target)
+
+
+def test_fit_refuses_more_memory_than_the_present_device_may_allocate(monkeypatch):
+    card = mock.Mock(memory_stats=lambda: {"bytes_limit": 2**30})
+    monkeypatch.setattr("jaxops._report.compiler.jax.local_devices", lambda: [card])
+    with pytest.raises(ValueError, match=r"at most the 1,073,741,824 bytes .*MEM_FRACTION"):
+        jaxops.fit(jnp.sum, X, memory=2**30 + 1)
 
 
 def test_fit_says_how_near_it_came():
