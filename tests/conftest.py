@@ -7,6 +7,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxops._dispatch import proof
 from jaxops._dispatch.devices import available_kernel
 from jaxops._report.compiler import allow_missing_gpu, has_gpu_compiler
 
@@ -40,6 +41,12 @@ def gpu_compiler():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and available_kernel() != "pallas":
         pytest.skip("needs a GPU of compute capability 9.0 or more")
+
+
+@pytest.fixture(autouse=True)
+def _without_proofs(monkeypatch):
+    # On a GPU a proof would compile each kernel a second time. test_proof.py turns them back on.
+    monkeypatch.setattr(proof, "present_card", lambda device, interpret: None)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -81,10 +81,11 @@ def is_partitioned(context: Any) -> bool:
 
 @functools.cache
 def has_cudnn() -> bool:
+    """Versions 9.10.0 and 9.10.1 count as missing, as cuDNN's own frontend refuses them."""
     from jax._src.cudnn import fused_attention_stablehlo
 
     try:
-        return fused_attention_stablehlo.check_cudnn_version() > 0
+        return fused_attention_stablehlo.check_cudnn_version() not in (0, 91000, 91001)
     except (RuntimeError, SystemError):  # The plugin raises the second if the library is missing.
         return False
 
@@ -105,6 +106,30 @@ def cudnn_attention() -> tuple[Primitive, Primitive]:
     from jax._src.cudnn import fused_attention_stablehlo as fused
 
     return fused._dot_product_attention_fwd_p_wrapper, fused._dot_product_attention_bwd_p_wrapper
+
+
+def cudnn_fill(dtype: Any) -> jax.Array:
+    """What JAX adds to a masked score. It keeps it this small since cuDNN fails on lower ones."""
+    from jax._src.cudnn.fused_attention_stablehlo import get_large_negative_number
+
+    return get_large_negative_number(dtype)
+
+
+def without_cudnn_bias_gradient(function: Callable[..., Any], *args: Any) -> Any:
+    """``function(*args)``, which reads no gradient of a bias. JAX would still have it computed."""
+
+    def without_gradient(equation: Any) -> Any:
+        if equation.primitive is not cudnn_attention()[1]:
+            return equation
+        has_bias, _ = equation.params["variadic_args"]
+        params = {**equation.params, "variadic_args": (has_bias, False)}
+        return equation.replace(outvars=equation.outvars[:3], params=params)
+
+    program, results = jax.make_jaxpr(function, return_shape=True)(*args)
+    jaxpr, constants = opened(without_dead_code(program))
+    changed = closed(jaxpr.replace(eqns=[*map(without_gradient, jaxpr.eqns)]), constants)
+    flat = _from_jax("jaxpr_as_fun")(changed)(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 
 def lower_with_rules(traced: Any, rules: dict[Primitive, Any]) -> jax.stages.Lowered:
@@ -338,9 +363,9 @@ def frames(equation: Any) -> list[tuple[str, str, int]]:
     return [(f.file_name, f.function_name, f.line_num) for f in (stack.frames if stack else ())]
 
 
-def scopes(equation: Any) -> list[str]:
-    """The named scopes around an equation, the outermost first."""
-    return [scope.name for scope in equation.source_info.name_stack.stack]
+def scopes(equation: Any, source: Any = None) -> list[str]:
+    """The named scopes around an equation, the outermost first. An inlined one has a ``source``."""
+    return [scope.name for scope in (source or equation.source_info).name_stack.stack]
 
 
 def origin(traced: Any) -> tuple[str, str]:

@@ -1,11 +1,20 @@
 """Which dtype to compute in, and casts that keep weak types."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+
+@contextmanager
+def standard_promotion() -> Iterator[None]:
+    """The formulas rely on broadcasting, whatever the user's program forbids itself."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def is_float(value: Any) -> bool:

@@ -77,6 +77,12 @@ def choose(request: Request, stage: Stage, problem: Problem) -> Choice:
     return choice
 
 
+def was_tuned(request: Request, stage: Stage, problem: Problem, choice: Choice) -> bool:
+    """Whether a tuning run has already compared this kernel with XLA."""
+    point = _point(request, stage, problem)
+    return bool(request.tuning and point and request.tuning.has_passed(point, choice))
+
+
 def _by_default(request: Request, kernels: GpuKernels, stage: Stage, problem: Problem) -> Choice:
     choice = _tuned(request, stage, problem) or _by_rule(request.device, kernels, stage, problem)
     has_failed = request.tuning is not None and request.tuning.has_failed(
@@ -87,10 +93,15 @@ def _by_default(request: Request, kernels: GpuKernels, stage: Stage, problem: Pr
 
 
 def _tuned(request: Request, stage: Stage, problem: Problem) -> Choice | None:
-    if request.tuning is None or (largest := problem.largest) is None:
+    point = _point(request, stage, problem)
+    return request.tuning.lookup(point) if request.tuning and point else None
+
+
+def _point(request: Request, stage: Stage, problem: Problem) -> Point | None:
+    if (largest := problem.largest) is None:
         return None
     size = problem.row_width, largest.dtype.name, largest.size
-    return request.tuning.lookup(Point(request.op, stage, problem.needs_copies, *size))
+    return Point(request.op, stage, problem.needs_copies, *size)
 
 
 def _by_rule(device: Device, kernels: GpuKernels, stage: Stage, problem: Problem) -> Choice:

@@ -51,6 +51,20 @@ def target_device(arrays: Iterable[Any]) -> Device:
     return describe(default if named.device_kind == default.device_kind else named)
 
 
+def present_card(device: Device, interpret: bool) -> Any | None:
+    """A GPU of this process on which a kernel that is traced for ``device`` would really run."""
+    if interpret or deviceless.value or estimating.value:
+        return None
+    try:
+        cards = jax.local_devices(backend="gpu")
+    except RuntimeError:  # There is none.
+        return None
+    # A program that is traced for a CPU goes to a GPU if its arguments are there.
+    alike = [card for card in cards if card.device_kind == device.kind or not device.is_gpu]
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return default if default in alike else next(iter(alike), None)
+
+
 def available_kernel() -> str:
     """The implementation that runs the Pallas kernels on this machine."""
     return "pallas" if describe(jax.devices()[0]).runs_pallas else "interpret"

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxops import _triton
 from jaxops._base.options import Implementation
 from jaxops._dispatch.backends import PLATFORMS, XLA
-from jaxops._dispatch.choice import GpuKernels, Request, choose
+from jaxops._dispatch.choice import GpuKernels, Request, choose, was_tuned
 from jaxops._dispatch.devices import target_device
 from jaxops._dispatch.problem import Stage, problem_of
 from jaxops._dispatch.require_gpu import check_gpu
@@ -43,14 +43,21 @@ def make_request(
 def run(request: Request, stage: Stage, fusion: Fusion, arrays: Values) -> dict[str, Array]:
     """``evaluate(fusion, arrays)``, on the backend that ``choose`` picks."""
     in_xla = functools.partial(evaluate_on_gpu if request.device.is_gpu else evaluate, fusion)
-    choice = choose(request, stage, problem_of(fusion, arrays)) if request.kernels else XLA
-    if choice == XLA:
+    if request.kernels is None:
+        return in_xla(arrays)
+    problem = problem_of(fusion, arrays)
+    if (choice := choose(request, stage, problem)) == XLA:
         return in_xla(arrays)
     if choice.backend == "triton":
         _triton.check_install(request.op)
-    # This is imported here, so that a program without kernels does not wait for their code.
+    # These are imported here, so that a program without kernels does not wait for their code.
     from jaxops._dispatch.transforms import composable
+    from jaxops._dispatch.trial import is_proved
 
+    if not (
+        was_tuned(request, stage, problem, choice) or is_proved(request, choice, fusion, arrays)
+    ):
+        return in_xla(arrays)
     kernel = functools.partial(composable, fusion, choice=choice)
     try:
         if choice.interpret or request.required or not choice.is_named:

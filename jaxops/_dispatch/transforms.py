@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 
 from jaxops._base.dtypes import cast
-from jaxops._base.shapes import Shape, with_rank
+from jaxops._base.shapes import Shape
 from jaxops._base.sharding import (
     Spec,
     axis_names,
@@ -27,7 +27,7 @@ from jaxops._base.sharding import (
 )
 from jaxops._dispatch.backends import Choice
 from jaxops._dispatch.fallback import Arrays, kernel_or_xla
-from jaxops._dispatch.views import as_matrices, with_packing_as_axis
+from jaxops._dispatch.views import as_matrices, at_full_rank
 from jaxops._formula.fusion import Fusion, Runner, Values, evaluate, evaluate_on_gpu
 
 
@@ -36,20 +36,7 @@ def composable(fusion: Fusion, arrays: Values, choice: Choice) -> Arrays:
 
     @jax.custom_jvp
     def call(arrays: Values) -> Arrays:
-        unpacked, operands = with_packing_as_axis(fusion, arrays)
-        shape = unpacked.shape(operands)
-        # From here on every array has the full rank, and sums stay wide until the very end.
-        operands = {name: a.reshape(with_rank(a.shape, len(shape))) for name, a in operands.items()}
-        outputs = {
-            name: jax.ShapeDtypeStruct(
-                with_rank(output.shape, len(shape)),
-                output.dtype
-                if output.shape == shape or fusion.own_kernel
-                else fusion.dtype(arrays),
-            )
-            for name, output in unpacked.outputs.items()
-        }
-        results = _batchable(replace(unpacked, outputs=outputs), operands, choice)
+        results = _batchable(*at_full_rank(fusion, arrays), choice)
         return {n: cast(results[n].reshape(o.shape), o.dtype) for n, o in fusion.outputs.items()}
 
     call.defjvp(functools.partial(jax.jvp, functools.partial(evaluate, fusion)))

@@ -50,6 +50,9 @@ class Tuning(Protocol):
 
     def has_failed(self, op: str, backend: str) -> bool: ...
 
+    def has_passed(self, point: Point, choice: Choice) -> bool:
+        """Whether ``choice`` needs no proof at ``point``."""
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -69,6 +72,13 @@ class Table:
 
     def has_failed(self, op: str, backend: str) -> bool:
         return backend in self.failed.get(op, ())
+
+    def has_passed(self, point: Point, choice: Choice) -> bool:
+        """A pass under another JAX says nothing of what this one compiles."""
+        return self.jax_version == jax.__version__ and any(
+            other.kind() == point.kind() and winner == Choice(choice.backend, choice.config)
+            for other, winner in self.winners.items()
+        )
 
     def to_json(self) -> str:
         winners = [

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._base.packing import Packed
-from jaxops._base.shapes import Shape, sum_to_shape
+from jaxops._base.shapes import Shape, sum_to_shape, with_rank
 from jaxops._dispatch.backends import Choice
 from jaxops._dispatch.rows import covered_shape, matrix_types, part_shapes, row_axes
 from jaxops._formula.fusion import Backend, Fusion, Values, evaluate
@@ -17,7 +17,23 @@ from jaxops.pallas.kernel import launch, prepare
 from jaxops.pallas.tiling import THREADS, Tiling, check_indexable
 
 
-def with_packing_as_axis(fusion: Fusion, arrays: Values) -> tuple[Fusion, dict[str, Array]]:
+def at_full_rank(fusion: Fusion, arrays: Values) -> tuple[Fusion, dict[str, Array]]:
+    """The fusion over plain arrays of one rank. Its sums stay wide, for the caller to round."""
+    dtype = fusion.dtype(arrays)
+    fusion, operands = _with_packing_as_axis(fusion, arrays)
+    shape = fusion.shape(operands)
+    outputs = {
+        name: jax.ShapeDtypeStruct(
+            with_rank(output.shape, len(shape)),
+            output.dtype if output.shape == shape or fusion.own_kernel else dtype,
+        )
+        for name, output in fusion.outputs.items()
+    }
+    operands = {name: a.reshape(with_rank(a.shape, len(shape))) for name, a in operands.items()}
+    return replace(fusion, outputs=outputs), operands
+
+
+def _with_packing_as_axis(fusion: Fusion, arrays: Values) -> tuple[Fusion, dict[str, Array]]:
     """Split the last axis into bytes and the codes in each, so that a byte simply broadcasts.
 
     Codes that do not line up with the other arrays in that way are unpacked by XLA instead.

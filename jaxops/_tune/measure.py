@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._base.dtypes import is_float
-from jaxops._dispatch import tuning
+from jaxops._dispatch import proof, tuning
 from jaxops._dispatch.backends import XLA, Choice
 from jaxops._dispatch.devices import describe
 from jaxops._dispatch.tuning import Point
@@ -52,6 +52,9 @@ class _Trial:
 
     def has_failed(self, op: str, backend: str) -> bool:
         return False
+
+    def has_passed(self, point: Point, choice: Choice) -> bool:
+        return True  # The tuner makes the comparison itself.
 
 
 def device_seconds(run: Callable[[], Any]) -> float:
@@ -139,16 +142,9 @@ def _data(case: Case) -> tuple[Arguments, Array, Any]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _count_wrong(dtype: str, got: Any, expected: Any) -> Array:
-    """An element may be off by two roundings of itself and of the largest in its array."""
-    info = jnp.finfo(dtype)
-    tolerance = max(2 * float(info.eps), 1e-4)  # A float32 sum over millions of terms needs this.
-
-    def count(got: Array, expected: Array) -> Array:
-        largest = jnp.abs(jnp.where(jnp.isfinite(expected), expected, 0)).max()
-        margin = tolerance * largest + 4 * float(info.smallest_subnormal)
-        return (~jnp.isclose(got.astype(expected.dtype), expected, tolerance, margin)).sum()
-
-    return jax.tree.reduce(jnp.add, jax.tree.map(count, got, expected))
+    """The backward pass reads rounded arrays, so it may be off by two roundings of the largest."""
+    noise = max(2 * float(jnp.finfo(dtype).eps), proof.FLOAT32_NOISE)
+    return proof.count_wrong(got, expected, dtype, noise)
 
 
 def _bytes_moved(call: functools.partial[Any]) -> int:

@@ -63,7 +63,9 @@ def attention(
     arrays = query, key, value, bias, None if mask is None else jnp.asarray(mask, bool)
     operands = Operands(*(jax.tree.map(with_one_batch_axis, arrays) if len(batch) > 1 else arrays))
     window = Window(right=0 if is_causal else None)
-    out = attend(operands, None, window, residual, implementation, mask is not None)
+    out = attend(
+        operands, None, window, residual, implementation, averages_empty_rows=mask is not None
+    )
     return out.reshape(*query.shape[:-1], value.shape[-1])
 
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._base import compat
+from jaxops._base.dtypes import cast, widen
+from jaxops._base.shapes import sum_to_shape
 from jaxops._base.sharding import is_explicitly_sharded, vary_over, varying_axes
 from jaxops._dispatch.devices import Device, deviceless, estimating
 from jaxops._dispatch.fallback import kernel_or_xla
@@ -24,8 +26,9 @@ from jaxops.vjp.attention.operands import (
     without_padding,
 )
 
-_DIFFERENTIATED = ("query", "key", "value", "bias")
+DIFFERENTIATED = ("query", "key", "value", "bias")
 _HUGE_BIAS = 2.0**10  # Beside a larger one, cuDNN's float32 log-sum-exp would lose its digits.
+_MOST_EXAMPLES = 2**16 - 1  # The batch is an axis of cuDNN's grid, and CUDA allows no more there.
 
 
 def obstacle(operands: Operands, window: Window, device: Device) -> str | None:
@@ -43,6 +46,8 @@ def obstacle(operands: Operands, window: Window, device: Device) -> str | None:
         return f"has no softcap; got {softcap}"
     if any(map(jax.export.is_symbolic_dim, query.shape + key.shape)) or 0 in query.shape:
         return f"needs static shapes and a query; got shape {query.shape}"
+    if len(query) > _MOST_EXAMPLES:
+        return f"serves a batch of at most {_MOST_EXAMPLES:,}; got {len(query):,}"
     if any(length == 0 or length % 2 for length in lengths):
         return f"needs even numbers of queries and keys; got {lengths}"
     # JAX allows 256 only if the default backend is such a card, and later cards lack its gradient.
@@ -59,19 +64,26 @@ def obstacle(operands: Operands, window: Window, device: Device) -> str | None:
     if bias is not None and bias.dtype != query.dtype:
         return f"needs a bias of dtype {query.dtype}; got {bias.dtype}"
     if not estimating.value and (deviceless.value or not compat.has_cudnn()):
-        return "needs cuDNN and a driver, as with `pip install jax[cuda13]` on a GPU machine"
+        return (
+            "needs cuDNN, other than 9.10.0 and 9.10.1, and a driver, as with "
+            "`pip install jax[cuda13]` on a GPU machine"
+        )
     return None
 
 
-def with_mask_in_bias(operands: Operands, window: Window) -> Operands:
-    """The same attention, with a bias that is -inf where a key is hidden, and near 0 elsewhere."""
+def with_mask_in_bias(operands: Operands, window: Window) -> tuple[Operands, Array | float]:
+    """The same attention, with a bias that is -inf where a key is hidden, and near 0 elsewhere.
+
+    That bias may be far larger than the caller's, so each pass makes its own. The second result
+    is what each row's bias, and so its ``peak``, was lowered by.
+    """
     if (bias := operands.bias) is None:
-        return operands
+        return operands, 0.0
     if (visible := _visible(operands, window)) is not None:
         bias = jnp.where(visible, bias, -jnp.inf)
-    top = lax.stop_gradient(bias).max(-1, keepdims=True)
+    top = lax.stop_gradient(bias).max(-1)
     shift = jnp.where(jnp.isfinite(top) & (abs(top) > _HUGE_BIAS), top, 0)
-    return operands._replace(bias=bias - shift, mask=None)
+    return operands._replace(bias=bias - shift[..., None], mask=None), shift
 
 
 def forward(operands: Operands, settings: Settings) -> Attended:
@@ -84,7 +96,7 @@ def forward(operands: Operands, settings: Settings) -> Attended:
         return Attended(_blanked(operands, out, total), jnp.where(total, log_sum_exp, 0), total)
 
     xla = functools.partial(blockwise.forward, settings=settings)
-    return _composable(fused, xla, settings, operands)
+    return _composable(fused, xla, settings, with_mask_in_bias(operands, settings.window)[0])
 
 
 def backward(
@@ -101,13 +113,22 @@ def backward(
             return out if leaf is unused else log_sum_exp if _is_statistic(leaf) else leaf
 
         parts = jax.tree.map(saved, pullback)(_blanked(operands, g, total))
-        found = dict(zip(_DIFFERENTIATED, parts, strict=True))
+        found = dict(zip(DIFFERENTIATED, parts, strict=True))
         return {name: found[name] for name in wanted}
 
     def xla(operands: Operands, attended: Attended, g: Array) -> dict[str, Array]:
         return blockwise.backward(operands, settings, wanted, attended, g)
 
-    return _composable(fused, xla, settings, operands, attended, g)
+    if "bias" not in wanted:
+        kernel: Any = functools.partial(compat.without_cudnn_bias_gradient, fused)
+    else:
+        kernel = fused
+    merged, _ = with_mask_in_bias(operands, settings.window)
+    gradients = _composable(kernel, xla, settings, merged, attended, g)
+    if operands.bias is not None and "bias" in wanted:
+        total = sum_to_shape(widen(gradients["bias"]), operands.bias.shape)
+        gradients["bias"] = cast(total, operands.bias.dtype)
+    return gradients
 
 
 def _vjp(operands: Operands, settings: Settings, total: Array) -> tuple[Array, Any]:
@@ -115,8 +136,9 @@ def _vjp(operands: Operands, settings: Settings, total: Array) -> tuple[Array, A
 
     def attend(query: Array, key: Array, value: Array, bias: Array | None) -> Array:
         mask = operands.mask
-        if bias is not None:  # JAX gives cuDNN a finite number for each masked key.
-            mask = bias != -jnp.inf
+        if bias is not None:
+            # Any lower bias can make cuDNN give NaN, and leaves its key no weight anyway.
+            mask = ~(bias <= compat.cudnn_fill(bias.dtype))
             bias = jnp.where(mask, bias, 0)
         return jax.nn.dot_product_attention(
             _blanked(operands, query, total),
@@ -126,13 +148,18 @@ def _vjp(operands: Operands, settings: Settings, total: Array) -> tuple[Array, A
             mask,
             scale=settings.scale,
             is_causal=right == 0,
-            query_seq_lengths=operands.query_seq_lengths,
-            key_value_seq_lengths=operands.key_value_seq_lengths,
+            query_seq_lengths=_within(operands.query_seq_lengths, query),
+            key_value_seq_lengths=_within(operands.key_value_seq_lengths, key),
             local_window_size=None if left is None else (left, 0),
             implementation="cudnn",
         )
 
-    return jax.vjp(attend, *(getattr(operands, name) for name in _DIFFERENTIATED))
+    return jax.vjp(attend, *(getattr(operands, name) for name in DIFFERENTIATED))
+
+
+def _within(lengths: Array | None, array: Array) -> Array | None:
+    """cuDNN would read past the end of the array."""
+    return None if lengths is None else lengths.clip(0, array.shape[1])
 
 
 def _is_statistic(leaf: Array) -> bool:
@@ -179,15 +206,14 @@ def _composable(
 
     @jax.custom_batching.custom_vmap
     def batchable(args: Any) -> Any:
-        if settings.cudnn_is_named:
-            return lax.platform_dependent(args, cuda=of_tuple(fused), default=of_tuple(xla))
-        return kernel_or_xla("cudnn", of_tuple(fused), of_tuple(xla), args)
+        return _fused_or_xla(of_tuple(fused), of_tuple(xla), settings, args)
 
     @batchable.def_vmap
     def batch(size: int, mapped: Any, args: Any) -> tuple[Any, Any]:
         # Examples that share a bias need a gradient each, and cuDNN would sum those.
         is_sharded = any(map(is_explicitly_sharded, jax.tree.leaves(args)))
-        if args[0].bias is not None or size == 0 or is_sharded:
+        fits = 0 < size * args[0].query.shape[-4] <= _MOST_EXAMPLES
+        if args[0].bias is not None or is_sharded or not fits:
             axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped[0]))
             results = jax.vmap(xla, axes, axis_size=size)(*args)
         else:
@@ -197,6 +223,14 @@ def _composable(
     call = jax.custom_jvp(lambda args: batchable(args))
     call.defjvp(functools.partial(jax.jvp, of_tuple(xla)))
     return call(args)
+
+
+def _fused_or_xla(
+    fused: Callable[[Any], Any], xla: Callable[[Any], Any], settings: Settings, args: Any
+) -> Any:
+    if settings.cudnn_is_named:
+        return lax.platform_dependent(args, cuda=fused, default=xla)
+    return kernel_or_xla("cudnn", fused, xla, args)
 
 
 def _as_one_batch(function: Callable[[Any], Any], size: int, mapped: Any, args: Any) -> Any:

@@ -6,27 +6,28 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxops._base.checks import as_operand, check_known, check_real, reject
-from jaxops._base.dtypes import cast, widen
-from jaxops._base.options import parse_implementation, preferences
+from jaxops._base.dtypes import cast, standard_promotion, widen
+from jaxops._base.options import check_choice, parse_implementation, preferences
 from jaxops._dispatch.backends import runs_on
 from jaxops._dispatch.choice import Request
 from jaxops._dispatch.devices import target_device
 from jaxops._formula.fusion import Values
-from jaxops.vjp.attention import blockwise, cudnn
+from jaxops._formula.stable_math import nonzero
+from jaxops.vjp.attention import blockwise, cudnn, cudnn_trial
 from jaxops.vjp.attention.arguments import NAME, as_operands, as_window
 from jaxops.vjp.attention.operands import Attended, Operands, Settings, Window
 from jaxops.vjp.attention.shards import on_each_shard
 from jaxops.vjp.core.apply import apply
 from jaxops.vjp.core.call import Call
 from jaxops.vjp.core.record import Draw, Math, Op, Residual, Saved, register
-from jaxops.vjp.core.rule_context import standard_promotion
 
 # A CPU's blocks should stay in its cache, and a GPU's should outweigh their launches.
 _CPU_BLOCK, _GPU_BLOCK = 256, 512
+_EMPTY_ROW = -0.7 * float(np.finfo(np.float32).max)  # JAX gives a hidden key this score.
 
 
 def dot_product_attention(
@@ -42,9 +43,10 @@ def dot_product_attention(
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
     softcap: ArrayLike | None = None,
+    return_residual: bool = False,
     residual: str | None = None,
     implementation: str | None = None,
-) -> Array:
+) -> Any:
     """``softmax(scale * query @ key.T + bias) @ value``, as ``jax.nn.dot_product_attention``.
 
     It holds one block of scores at a time, and skips the blocks that ``is_causal`` or a window
@@ -65,8 +67,10 @@ def dot_product_attention(
         local_window_size: ``(left, right)``, or one number for both. Query ``i`` sees the keys
             from ``i - left`` to ``i + right``.
         softcap: each score becomes ``softcap * tanh(score / softcap)``, before bias and mask.
+        return_residual: also return each row's log-sum-exp, ``(batch, queries, heads)``. As in
+            ``jax.nn``, it has no gradient, and is -2.4e38 for a query that sees no key.
         implementation: ``"xla"`` is the blockwise form. ``"cudnn"`` insists on cuDNN's fused
-            attention, which by default takes every call that it serves.
+            attention, which by default takes the calls that it serves with no bias or mask.
 
     >>> x = jnp.arange(3.0).reshape(3, 1, 1)
     >>> print(jaxops.dot_product_attention(0 * x, x, x, is_causal=True).ravel())
@@ -74,7 +78,9 @@ def dot_product_attention(
     """
     given: Any = query, key, value, bias, mask, query_seq_lengths, key_value_seq_lengths, softcap
     window = as_window(is_causal, local_window_size)
-    return attend(Operands(*given), scale, window, residual, implementation)
+    check_choice(NAME, "return_residual", return_residual, (False, True))
+    options: Any = {"returns_log_sum_exp": bool(return_residual)}
+    return attend(Operands(*given), scale, window, residual, implementation, **options)
 
 
 @standard_promotion()
@@ -84,34 +90,44 @@ def attend(
     window: Window,
     residual: str | None,
     implementation: str | None,
-    averages_empty_rows: bool = False,
-    sum_dtype: DTypeLike | None = None,
-) -> Array:
-    """What the public function and the layers share."""
+    **options: Any,
+) -> Any:
+    """What the public function and the layers share. ``options`` are fields of ``Settings``."""
     _ATTENTION.check_choices(residual, implementation)
     operands, factor = _scaled(as_operands(given), scale)
     device = target_device(array for array in operands if isinstance(array, Array))
-    settings = Settings(factor, window, _GPU_BLOCK if device.is_gpu else _CPU_BLOCK)
-    settings = settings._replace(averages_empty_rows=averages_empty_rows, sum_dtype=sum_dtype)
-
+    settings = Settings(factor, window, _GPU_BLOCK if device.is_gpu else _CPU_BLOCK, **options)
     chosen = parse_implementation(implementation or preferences().implementation)
-    is_named = chosen.backend == "cudnn"
-    # Only lowering knows the platform for certain, so this rules out just an unsuitable GPU.
-    is_suitable = runs_on("cudnn", device) or not device.is_gpu
-    if is_suitable and chosen.backend != "xla" and not chosen.autodiff:
-        if (reason := cudnn.obstacle(operands, window, device)) is None:
-            settings = settings._replace(uses_cudnn=True, cudnn_is_named=is_named)
-        elif implementation == "cudnn":
-            Request(NAME, None, device, chosen).refuse(reason)
+    request = Request(NAME, None, device, chosen, required=implementation == "cudnn")
+    if _takes_cudnn(request, operands, settings):
+        settings = settings._replace(uses_cudnn=True, cudnn_is_named=chosen.backend == "cudnn")
 
-    def on_one_shard(operands: Operands) -> Array:
-        if settings.uses_cudnn:
-            operands = cudnn.with_mask_in_bias(operands, window)
+    def on_one_shard(operands: Operands) -> Any:
         return apply(_ATTENTION, operands._asdict(), residual, implementation, settings=settings)
 
-    out = on_each_shard(on_one_shard, operands)
-    added_axes = 4 - jnp.ndim(as_operand(NAME, "query", given.query))
-    return out.squeeze(tuple(range(added_axes))) if added_axes else out
+    results = on_each_shard(on_one_shard, operands)
+    if added_axes := 4 - jnp.ndim(as_operand(NAME, "query", given.query)):
+        results = jax.tree.map(lambda array: array.squeeze(tuple(range(added_axes))), results)
+    if not settings.returns_log_sum_exp:
+        return results
+    return results[0], lax.stop_gradient(results[1].squeeze(-1))
+
+
+def _takes_cudnn(request: Request, operands: Operands, settings: Settings) -> bool:
+    chosen, device = request.implementation, request.device
+    # Only lowering knows the platform for certain, so this rules out just an unsuitable GPU.
+    if (
+        chosen.autodiff
+        or chosen.backend == "xla"
+        or (device.is_gpu and not runs_on("cudnn", device))
+    ):
+        return False
+    # cuDNN's users report NaN from some biases and masks, so it gets those only by name.
+    if chosen.backend != "cudnn" and (operands.bias is not None or operands.mask is not None):
+        return False
+    if (reason := cudnn.obstacle(operands, settings.window, device)) is not None:
+        return request.refuse(reason) if request.required else False
+    return cudnn_trial.is_proved(request, operands, settings)
 
 
 def _scaled(operands: Operands, scale: Any) -> tuple[Operands, float]:
@@ -138,19 +154,33 @@ def _attended(operands: Operands, settings: Settings) -> Attended:
     return attended._replace(out=out)
 
 
-def _forward(settings: Settings, **operands: Any) -> Array:
-    return _attended(Operands(**operands), settings).out
+def _results(operands: Operands, settings: Settings, attended: Attended) -> Any:
+    """A log-sum-exp has the output's four axes, so that the two are sharded alike."""
+    out, peak, total = attended
+    if not settings.returns_log_sum_exp:
+        return out
+    shift = cudnn.with_mask_in_bias(operands, settings.window)[1] if settings.uses_cudnn else 0
+    log_sum_exp = jnp.where(total == 0, _EMPTY_ROW, peak + jnp.log(nonzero(total)) + shift)
+    return out, cast(log_sum_exp, out.dtype).swapaxes(1, 2)[..., None]
 
 
-def _save(call: Call, settings: Settings, **operands: Any) -> Saved:
-    out, peak, total = _attended(Operands(**operands), settings)
-    return Saved(out, {**operands, "out": out}, {"peak": peak, "total": total})
+def _forward(settings: Settings, **arrays: Any) -> Any:
+    operands = Operands(**arrays)
+    return _results(operands, settings, _attended(operands, settings))
+
+
+def _save(call: Call, settings: Settings, **arrays: Any) -> Saved:
+    operands = Operands(**arrays)
+    out, peak, total = attended = _attended(operands, settings)
+    results = _results(operands, settings, attended)
+    return Saved(results, {**arrays, "out": out}, {"peak": peak, "total": total})
 
 
 def _backward(
-    call: Call, g: Array, settings: Settings, out: Array, peak: Array, total: Array, **saved: Any
+    call: Call, g: Any, settings: Settings, out: Array, peak: Array, total: Array, **saved: Any
 ) -> Values:
     operands, attended = Operands(**saved), Attended(out, peak, total)
+    g = g[0] if settings.returns_log_sum_exp else g  # The log-sum-exp has no gradient.
     backend = cudnn if settings.uses_cudnn else blockwise
     gradients = backend.backward(operands, settings, call.wanted, attended, g)
     if settings.averages_empty_rows and "value" in gradients:

@@ -42,6 +42,7 @@ class Settings(NamedTuple):
     cudnn_is_named: bool = False  # The user asked for it, so it does not give way when sharded.
     averages_empty_rows: bool = False  # A row that sees no key gives the values' mean, as in Flax.
     sum_dtype: DTypeLike | None = None  # The bias is added in it, so a large one absorbs the score.
+    returns_log_sum_exp: bool = False
 
 
 class Attended(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,8 @@ from jaxops._base.sharding import (
 from jaxops.vjp.attention.operands import Operands
 
 
-def on_each_shard(attend: Callable[[Operands], Array], operands: Operands) -> Array:
-    """``attend(operands)``, sharded like the queries. A sharded length is gathered first."""
+def on_each_shard(attend: Callable[[Operands], Any], operands: Operands) -> Any:
+    """``attend(operands)``, all sharded like the queries. A sharded length is gathered first."""
     arrays = {name: a for name, a in operands._asdict().items() if isinstance(a, Array)}
     sharded = [array for array in arrays.values() if is_explicitly_sharded(array)]
     if not sharded:
@@ -51,4 +52,5 @@ def on_each_shard(attend: Callable[[Operands], Array], operands: Operands) -> Ar
         out = mapped({name: reshard(array, mesh, specs[name]) for name, array in arrays.items()})
         if not is_explicitly_sharded(operands.query):
             return out
-        return reshard(out, mesh, jax.P(*explicit_spec(operands.query)))
+        given = explicit_spec(operands.query)
+        return jax.tree.map(lambda a: reshard(a, mesh, broadcast_spec(given, a.shape)), out)

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._base.checks import as_operand, check_real, is_plain
+from jaxops._base.dtypes import standard_promotion
 from jaxops._base.options import parse_implementation, preferences, wants_autodiff
 from jaxops._dispatch.require_gpu import require_gpu
 from jaxops._dispatch.run import make_request
 from jaxops._formula.fusion import Values
 from jaxops.vjp.core.custom_vjp import call_with_rules
 from jaxops.vjp.core.record import Op
-from jaxops.vjp.core.rule_context import RuleContext, standard_promotion
+from jaxops.vjp.core.rule_context import RuleContext
 
 Items = tuple[tuple[Any, ...], ...]
 _NUMBERS = (float, int)

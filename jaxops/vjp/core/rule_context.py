@@ -1,13 +1,13 @@
 """The JAX configuration under which an op's rules run."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxops._base import compat
+from jaxops._base.dtypes import standard_promotion
 from jaxops.vjp.core.record import OPS, Op
 
 
@@ -36,10 +36,3 @@ class RuleContext(NamedTuple):
             compat.without_scan3(),
         ):
             return jax.jit(bound)() if as_one_step else bound()
-
-
-@contextmanager
-def standard_promotion() -> Iterator[None]:
-    """The formulas rely on broadcasting, whatever the user's program forbids itself."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield

@@ -165,6 +165,44 @@ def test_hidden_blocks_are_skipped(options, share):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "bias": draw()[3]},
+        {"query_seq_lengths": np.int32([4, 6]), "key_value_seq_lengths": np.int32([6, 3])},
+    ],
+    ids=["plain", "bias", "padded"],
+)
+def test_the_log_sum_exp_is_stock_s_and_has_no_gradient(options):
+    def results(function, *args):
+        call = functools.partial(function, **options, return_residual=True)
+        out, pullback = jax.vjp(call, *args)
+        tangents = jax.jvp(call, args, args)[1]
+        return out, pullback((out[0], jnp.ones_like(out[1]))), tangents
+
+    got, expected = (
+        jax.jit(functools.partial(results, function))(*draw()[:3])
+        for function in (attention, jax.nn.dot_product_attention)
+    )
+    for ours, stock in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
+        np.testing.assert_allclose(ours, stock, 1e-5, 1e-5, strict=True)
+
+
+def test_the_log_sum_exp_without_a_batch_and_on_a_mesh():
+    args = draw(dtype=jnp.bfloat16)[:3]
+    with_residual = jax.jit(functools.partial(attention, return_residual=True))
+    _, expected = jax.nn.dot_product_attention(*(a.astype("f") for a in args), return_residual=True)
+    _, first = with_residual(*(array[0] for array in args))
+    assert first.dtype == jnp.bfloat16
+    np.testing.assert_allclose(first.astype("f"), expected[0], 2**-7, strict=True)
+    kinds = (jax.sharding.AxisType.Explicit,) * 2
+    with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), kinds, devices=jax.devices("cpu"))):
+        _, sharded = with_residual(*jax.device_put(args, jax.P("x", None, "y", None)))
+    assert sharded.sharding.spec == jax.P("x", None, "y")
+    np.testing.assert_allclose(np.asarray(sharded, "f"), expected, 2**-7)
+
+
+@pytest.mark.parametrize(
     ("argument", "value", "shown"),
     [
         ("query", np.ones((1, 2, 6, 4, 8)), "shape (1, 2, 6, 4, 8)"),
@@ -182,6 +220,7 @@ def test_hidden_blocks_are_skipped(options, share):
         ("local_window_size", (1, 2, 3), "(1, 2, 3)"),
         ("local_window_size", 1.5, "1.5"),
         ("softcap", 0.0, "0.0"),
+        ("return_residual", "yes", "'yes'"),
     ],
 )
 def test_bad_arguments(argument, value, shown):

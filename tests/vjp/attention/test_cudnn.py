@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as fused
-from jax._src.nn import functions
 
 import jaxops
 from jaxops._base import compat
-from jaxops._report.compiler import devices, lower_for
+from jaxops._report.compiler import lower_for, saved_bytes
 from jaxops.testing._subject import assert_close
-from jaxops.vjp.attention import cudnn
 from tests.helpers import INF, NAN
 from tests.support.attention import both_passes, closed_form, draw
+from tests.support.cudnn import as_if_installed, imitated, imitation, lowered
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 attention = jaxops.dot_product_attention
@@ -26,24 +25,27 @@ MASK = np.random.default_rng(0).random((2, 1, 6, 6)) < 0.5
 
 
 @pytest.fixture
-def installed(monkeypatch):
-    monkeypatch.setattr(compat, "has_cudnn", lambda: True)
-    monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91300)
-    yield
-    jax.clear_caches()
+def installed():
+    with as_if_installed():
+        yield
+
+
+def preferring_cudnn(*args, **options):
+    with jaxops.options(implementation="cudnn"):
+        return attention(*args, **options)
+
+
+def calls(text):
+    """The result types of each call to cuDNN."""
+    return re.findall(r"__cudnn\$fmha.*-> (.*)", text)
+
+
+def types(*shapes, dtype=BF16):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
 
 def step(function=attention, **options):
     return jax.grad(lambda *args: function(*args, **options).astype("float32").sum(), (0, 1, 2))
-
-
-def lowered(function, args, count=1, kind="Auto", spec=()):
-    cards = devices("h100", count)
-    mesh = jax.sharding.Mesh(cards, "x", axis_types=(getattr(jax.sharding.AxisType, kind),))
-    sharding = jax.NamedSharding(mesh, jax.P(*spec))
-    types = [jax.ShapeDtypeStruct(arg.shape, arg.dtype, sharding=sharding) for arg in args]
-    with jax.default_device(cards[0]):
-        return jax.jit(function).lower(*types).as_text()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def lowered(function, args, count=1, kind="Auto", spec=()):
 )
 def test_which_calls_go_to_cudnn(gpu_compiler, installed, sizes, options, reason):
     args = draw(**{"dtype": BF16} | sizes)[:3]
-    text = lowered(step(**options), args)
+    text = lowered(step(preferring_cudnn, **options), args)
     passes = re.findall(r"__cudnn\$fmha\w*Softmax(\w*)", text)
     assert sorted(passes) == (["", "Backward"] if reason is None else [])
     if reason is not None:
@@ -78,16 +80,82 @@ def test_which_calls_go_to_cudnn(gpu_compiler, installed, sizes, options, reason
     ("function", "layout", "expected"),
     [
         (attention, {}, True),
-        (lambda *args: jax.vmap(step(mask=MASK))(*(a[None] for a in args)), {}, True),
+        (lambda *args: jax.vmap(step())(*(a[None] for a in args)), {}, True),
+        (
+            lambda *args: jax.vmap(step(preferring_cudnn, mask=MASK))(*(a[None] for a in args)),
+            {},
+            True,
+        ),
         (step(), {"count": 2, "kind": "Explicit", "spec": ("x",)}, True),
         (step(), {"count": 2, "kind": "Explicit", "spec": (None, None, "x")}, True),
         (step(), {"count": 2, "spec": (None, "x")}, False),
         (step(implementation="xla"), {}, False),
     ],
-    ids=["inference", "vmap", "explicit batch", "explicit heads", "auto", "xla"],
+    ids=["inference", "vmap", "mapped mask", "explicit batch", "explicit heads", "auto", "xla"],
 )
 def test_under_transformations(gpu_compiler, installed, function, layout, expected):
     assert ("__cudnn$fmha" in lowered(function, draw(dtype=BF16)[:3], **layout)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"is_causal": True, **LENGTHS}, True),
+        ({"mask": MASK}, False),
+        ({"bias": np.ones((4, 6, 6), BF16)}, False),
+    ],
+    ids=["lengths", "mask", "bias"],
+)
+def test_by_default_it_gets_no_bias_or_mask(gpu_compiler, installed, options, expected):
+    assert bool(calls(lowered(step(**options), draw(dtype=BF16)[:3]))) == expected
+
+
+@pytest.mark.parametrize("function", [attention, preferring_cudnn], ids=["default", "preferred"])
+@pytest.mark.parametrize(
+    ("batch", "expected"),
+    [((65535,), True), ((65536,), False), ((255, 257), True), ((256, 256), False),
+     ((2, 128, 256), False)],
+)  # fmt: skip
+def test_a_batch_past_the_grid_is_kept_from_it(gpu_compiler, installed, function, batch, expected):
+    gradients = step(function)
+    for _ in batch[1:]:
+        gradients = jax.vmap(gradients)
+    assert bool(calls(lowered(gradients, types(*[(*batch, 2, 1, 8)] * 3)))) == expected
+
+
+def test_a_batch_past_the_grid_is_refused_by_name(installed):
+    with pytest.raises(ValueError, match="serves a batch of at most 65,535; got 65,536"):
+        jax.eval_shape(step(implementation="cudnn"), *types(*[(65536, 2, 1, 8)] * 3))
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"), [(90900, True), (91000, False), (91001, False), (91002, True)]
+)
+def test_two_versions_count_as_missing(monkeypatch, version, expected):
+    monkeypatch.setattr(fused, "check_cudnn_version", lambda: version)
+    assert compat.has_cudnn.__wrapped__() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "argnums"), [("bias", BF16, 0), ("mask", bool, 0), ("bias", BF16, (0, 3))]
+)
+def test_only_a_learned_bias_gets_a_gradient(gpu_compiler, installed, name, dtype, argnums):
+    def loss(query, key, value, array):
+        out = attention(query, key, value, **{name: array}, implementation="cudnn")
+        return out.astype("float32").sum()
+
+    args = *types(*[(2, 64, 4, 8)] * 3), *types((2, 1, 64, 64), dtype=dtype)
+    forward, *_, backward = calls(lowered(jax.grad(loss, argnums), args))
+    assert "64x64" not in forward and ("64x64" in backward) == (argnums != 0)
+
+
+def test_a_shared_bias_is_saved_as_it_was_given(installed):
+    args = *types(*[(8, 256, 4, 8)] * 3, (1, 4, 256, 256)), *types((8, 1, 1, 256), dtype=bool)
+    fused, blockwise = (
+        saved_bytes(functools.partial(attention, implementation=name), *args)
+        for name in ("cudnn", "xla")
+    )
+    assert fused == blockwise
 
 
 def test_a_cpu_and_a_deviceless_compile_use_the_blockwise_form(gpu_compiler, installed):
@@ -109,51 +177,13 @@ def test_without_cudnn_nothing_is_said_unless_it_is_named(gpu_compiler, monkeypa
         attention(*args, implementation="cudnn")
 
 
-def imitation(query, key, value, bias, mask, queries, keys, *, scale, mask_type, **options):
-    """What cuDNN computes and saves, with its finite mask, and NaN in the rows that it skips."""
-    bias = fused.combine_bias_and_mask(bias, mask, query.dtype)
-    rows, columns = jnp.arange(query.shape[1])[:, None], jnp.arange(key.shape[1])
-    visible = (columns <= rows) | ("CAUSAL" not in mask_type.name)
-    visible &= rows - columns < (options["sliding_window_length"] or INF)
-    if queries is not None:
-        visible &= (rows < queries[:, None, None, None]) & (columns < keys[:, None, None, None])
-
-    def scores(query, key, bias, visible):
-        products = jnp.einsum(
-            "btnh,bsnh->bnts", query, key.repeat(2, 2), preferred_element_type="f"
-        )
-        return jnp.where(visible, scale * products + (0 if bias is None else bias), -INF)
-
-    def mix(weights, value):
-        return jnp.einsum("bnts,bsnh->btnh", weights, value.repeat(2, 2).astype("f"))
-
-    def forward(query, key, value, bias, visible):
-        log_sum_exp = jax.nn.logsumexp(found := scores(query, key, bias, visible), -1)
-        out = mix(jnp.exp(found - log_sum_exp[..., None]), value).astype(query.dtype)
-        return out, (query, key, value, bias, visible, log_sum_exp, out)
-
-    def backward(saved, g):
-        query, key, value, bias, visible, log_sum_exp, out = saved
-        found, of_scores = jax.vjp(lambda *args: scores(*args, visible), query, key, bias)
-        weights = jnp.exp(found - log_sum_exp[..., None])
-        g_weights, g_value = jax.vjp(mix, weights, value)[1](g.astype("f"))
-        mean = jnp.einsum("btnh,btnh->bnt", g, out, preferred_element_type="f")[..., None]
-        g_query, g_key, g_bias = of_scores(weights * (g_weights - mean))
-        return g_query, g_key, g_value, g_bias, None
-
-    function = jax.custom_vjp(lambda *args: forward(*args)[0])
-    function.defvjp(forward, backward)
-    return function(query, key, value, bias, visible)
-
-
 @pytest.fixture(params=["imitated", pytest.param("real", marks=pytest.mark.gpu)])
-def through_cudnn(request, monkeypatch):
+def through_cudnn(request):
     if request.param == "real":
-        return functools.partial(attention, implementation="cudnn")
-    request.getfixturevalue("installed")
-    monkeypatch.setattr(functions, "cudnn_dot_product_attention", imitation)
-    monkeypatch.setattr(cudnn, "kernel_or_xla", lambda _, kernel, xla, args: kernel(args))
-    return attention
+        yield functools.partial(attention, implementation="cudnn")
+    else:
+        with imitated(imitation):
+            yield preferring_cudnn
 
 
 @pytest.mark.parametrize(
@@ -172,6 +202,37 @@ def test_a_bias_of_huge_or_infinite_rows(through_cudnn):
     bias[:, :, 1, :2], bias[:, :, 2], bias[:, :, 3, 0] = -(2.0**30), -INF, -INF
     got = both_passes(through_cudnn, *args, is_causal=True)
     assert_close(got, closed_form(*args, is_causal=True), "attention", 2**-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [(BF16, float(jnp.finfo(BF16).min)), (BF16, -1e30), (np.float16, -65504)]
+)
+def test_a_very_low_bias_beside_a_mask(through_cudnn, dtype, fill):
+    *_, bias, _ = args = draw(dtype=dtype)
+    bias[..., :2] = fill
+    mask = MASK | (np.arange(6) == 4)
+    got = both_passes(through_cudnn, *args, mask=mask)
+    assert_close(got, closed_form(*args, mask=mask), "attention", 2**-6)
+
+
+def test_lengths_outside_the_array(through_cudnn):
+    query, key, value, _, g = draw(dtype=np.float16)
+    lengths = {"query_seq_lengths": np.int32([7, 4]), "key_value_seq_lengths": np.int32([99, -1])}
+    got = both_passes(through_cudnn, query, key, value, None, g, **lengths)
+    assert_close(got, closed_form(query, key, value, None, g, **lengths), "attention", 2**-9)
+
+
+def test_the_log_sum_exp_keeps_a_large_bias(through_cudnn):
+    query, key, value, bias, _ = draw(dtype=np.float16)
+    bias[:, :, 1] = 4096
+    got, expected = (
+        jax.jit(functools.partial(function, return_residual=True))(*args)[1]
+        for function, args in (
+            (through_cudnn, (query, key, value, bias)),
+            (jax.nn.dot_product_attention, [a.astype("f") for a in (query, key, value, bias)]),
+        )
+    )
+    np.testing.assert_allclose(got, expected, 2**-9, 2**-9)
 
 
 def test_vmap_and_forward_mode(through_cudnn):
