@@ -51,14 +51,14 @@ def lean(fn: Any = None, *, recompute: float = 0.0) -> Any:
     >>> print(jax.grad(jaxops.lean(loss))(jnp.array([1.0, -1.0]), jnp.eye(2)))
     [1. 0.]
     """
-    region = Region(_as_share(recompute))
+    share = _as_share(recompute)
     if fn is None:
         return functools.partial(lean, recompute=recompute)
     if not callable(fn):
         reject("lean", "fn", "a function (recompute is a keyword)", repr(fn), TypeError)
 
     def evaluate(jaxpr: Any, *operands: Any) -> Any:
-        return lean_call(jaxpr, region, *operands)
+        return lean_call(jaxpr, Region(share), *operands)
 
     @functools.wraps(fn, updated=())
     def lean_fn(*args: Any, **kwargs: Any) -> Any:

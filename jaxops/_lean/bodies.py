@@ -19,7 +19,7 @@ def make_lean(graph: Graph, region: Region, lean_call: LeanCall) -> None:
     computed = dependents(graph.steps, [*(graph.inputs[i] for i in region.charged), *results])
     for step in graph.steps:
         if step.name in ("scan", "cond", "shard_map", "jit") and not _is_ours(step):
-            inner = _inner_region(step, region.recompute, computed)
+            inner = _inner_region(step, region, computed)
             step.run = functools.partial(_run, step, inner, lean_call)
 
 
@@ -32,14 +32,15 @@ def _is_ours(step: Step) -> bool:
     return any(scope.startswith("jaxops.") for scope in compat.scopes(step.equation))
 
 
-def _inner_region(step: Step, recompute: float, computed: set[Value]) -> Region:
+def _inner_region(step: Step, outer: Region, computed: set[Value]) -> Region:
     operands = step.inputs[1:] if step.name == "cond" else step.inputs
     charged = {index for index, value in enumerate(operands) if value in computed}
+    preferences = step.preferences.within(outer.preferences)
     if step.name != "scan":
-        return Region(recompute, 1, frozenset(charged))
+        return Region(outer.recompute, 1, frozenset(charged), preferences)
     constants, carried = compat.scan_counts(step.equation)
     charged = charged - {*range(constants)} | {*range(constants, constants + carried)}
-    return Region(recompute, max(step.params["length"], 1), frozenset(charged))
+    return Region(outer.recompute, max(step.params["length"], 1), frozenset(charged), preferences)
 
 
 def _run(step: Step, region: Region, lean_call: LeanCall, *operands: Any) -> Sequence[Any]:

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxops._base import compat
+from jaxops._base.options import preferring
 from jaxops._base.sharding import mesh_of
 from jaxops._lean import bodies, rewrites
 from jaxops._lean.choice import Plan, Planner, Region, best
@@ -99,9 +100,10 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any, regio
     moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
     mesh = mesh_of(primals)
     may_be_sharded = jax.device_count() > 1 if mesh.empty else mesh.size > 1
-    if (plan := _plan(jaxpr, region, moving, may_be_sharded)) is None:
-        return plain_jvp(jaxpr, primals, tangents, moving)
-    return planned_jvp(plan, primals, tangents, moving)
+    with preferring(region.preferences):
+        if (plan := _plan(jaxpr, region, moving, may_be_sharded)) is None:
+            return plain_jvp(jaxpr, primals, tangents, moving)
+        return planned_jvp(plan, primals, tangents, moving)
 
 
 def _batch(axis: Any, operands: Sequence[Array], dims: Any, *, jaxpr: Any, region: Region) -> Any:

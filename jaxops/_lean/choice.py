@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._base import options
 from jaxops._dispatch.devices import target_device
 from jaxops._lean.added_steps import barrier, is_mask, keeps_barriers
 from jaxops._lean.cut import Network
@@ -36,11 +37,13 @@ class Region:
         recompute: the share of its own product FLOPs that it may spend again.
         iterations: how many times its residuals are stacked. It is 0 for the whole function.
         charged: the positions of the inputs that are in memory only if they are saved.
+        preferences: those of the ``options`` around the place where it was traced.
     """
 
     recompute: float
     iterations: int = 0
     charged: frozenset[int] = frozenset()
+    preferences: options.Preferences = field(default_factory=options.preferences)
 
 
 class Plan(NamedTuple):

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from jaxops._base import compat
+from jaxops._base.options import Preferences, preferences, preferring, recorded_preferences
 from jaxops._base.shapes import Shape
 from jaxops._lean.primitives import CUSTOM_CALLS, Kind, equation_flops, kind_of
+
+_NO_PREFERENCES = Preferences()
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -53,6 +56,14 @@ class Step:
     equation: Any = None
     flops: int = 0
     variant: "Step | None" = None  # It takes this step's place if the first operand is repeated.
+    preferences: Preferences = _NO_PREFERENCES  # They are of the scopes inside the function.
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        """A custom derivative is traced only now, and may call our ops."""
+        if self.preferences == _NO_PREFERENCES:
+            return self.run(*operands)
+        with preferring(self.preferences.within(preferences())):
+            return self.run(*operands)
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -76,7 +87,7 @@ class Graph:
     def __call__(self, *arguments: Any) -> list[Any]:
         known = dict(zip(self.inputs, arguments, strict=True))
         for step in self.steps:
-            results = step.run(*(known.get(value, value.constant) for value in step.inputs))
+            results = step(*(known.get(value, value.constant) for value in step.inputs))
             known.update(zip(step.outputs, results, strict=True))
         return [known.get(value, value.constant) for value in self.outputs]
 
@@ -106,9 +117,9 @@ def _append(steps: list[Step], program: Any, inputs: Sequence[Value], caller: An
             results = [Value(variable.aval) for variable in equation.outvars]
             run = functools.partial(compat.bind, equation, source)
             name, flops = equation.primitive.name, equation_flops(equation)
-            steps.append(
-                step := Step(name, kind_of(equation), run, operands, results, equation, flops)
-            )
+            step = Step(name, kind_of(equation), run, operands, results, equation, flops)
+            step.preferences = recorded_preferences(compat.scopes(equation, source))
+            steps.append(step)
             for result in results:
                 result.step = step
         values.update(zip(equation.outvars, results, strict=True))

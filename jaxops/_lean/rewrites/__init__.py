@@ -7,6 +7,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._base import compat
+from jaxops._base.options import Preferences, preferences, preferring
 from jaxops._lean.graph import Graph, Step, Value, pruned, readers
 from jaxops._lean.primitives import Kind
 from jaxops._lean.rewrites import attention, conv, head, pool
@@ -44,7 +45,8 @@ def matches(graph: Graph) -> Iterator[Match]:
             if (found := match(step, reads)) and (
                 inner := _inner(found, reads, position)
             ) is not None:
-                yield from (Match(each, op, inner) for each in _traced(found))
+                chosen = _preferences(found.result, inner)
+                yield from (Match(each, op, inner) for each in _traced(found, chosen))
 
 
 def replaced(graph: Graph, steps: Collection[Step]) -> Graph:
@@ -68,7 +70,14 @@ def _inner(
     return inner if inner.isdisjoint(_values(replacement)) else None
 
 
-def _traced(replacement: Replacement) -> Iterator[Step]:
+def _preferences(result: Value, inner: set[Value]) -> Preferences:
+    """Those where the result was traced. Kernels are off if they were off for any part of it."""
+    chosen = result.maker.preferences.within(preferences())
+    is_off = any(value.maker.preferences.implementation == "xla" for value in inner)
+    return chosen._replace(implementation="xla") if is_off else chosen
+
+
+def _traced(replacement: Replacement, chosen: Preferences) -> Iterator[Step]:
     """The replacement as a step, if the op takes these operands and keeps the result's type."""
     inputs, result = _values(replacement), replacement.result
 
@@ -77,7 +86,7 @@ def _traced(replacement: Replacement) -> Iterator[Step]:
         return replacement.function(given.__getitem__)
 
     try:
-        with result.maker.equation.ctx.manager:
+        with result.maker.equation.ctx.manager, preferring(chosen):
             program = jax.make_jaxpr(function)(*(value.aval for value in inputs))
     except (ValueError, TypeError, compat.ShardingTypeError):
         return

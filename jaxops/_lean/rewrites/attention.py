@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._base.dtypes import compute_dtype
+from jaxops._base.options import wants_autodiff
 from jaxops._dispatch.devices import target_device
 from jaxops._lean.graph import Step, Value, made_by, unbroadcast
 from jaxops._lean.rewrites import patterns
@@ -131,10 +132,12 @@ def _attention(
         mask,
         softcap=scores.cap,
     )
-    # Rounding decides the weights of a row that a bias hides whole, and cuDNN has its own.
+    # cuDNN can make NaN of a bias or mask, so it gets none here, even if a scope prefers it.
+    avoids_cudnn = (bias is not None or mask is not None) and not wants_autodiff(None)
+    implementation = "xla" if avoids_cudnn else None
+    # Rounding decides the weights of a row that a bias hides whole.
     rounding = _rounding(scores.dtype)
-    implementation, sum_dtype = (None, None) if bias is None else ("xla", rounding)
-    options: Any = {"averages_empty_rows": True, "sum_dtype": sum_dtype}
+    options: Any = {"averages_empty_rows": True, "sum_dtype": None if bias is None else rounding}
     mixed = attend(operands, scores.scale, Window(), None, implementation, **options)
     if bias is not None or _is_minus_infinity(np.array(scores.fill), rounding):
         # The softmax of a row with nothing but -inf is NaN.
