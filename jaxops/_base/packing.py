@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._base.shapes import Shape
-from jaxops._base.sharding import axis_names, explicit_spec
+from jaxops._base.sharding import axis_names, explicit_spec, mesh_of
 
 
 @jax.tree_util.register_dataclass
@@ -17,13 +17,15 @@ from jaxops._base.sharding import axis_names, explicit_spec
 class Packed:
     """Codes packed along the last axis, so that the batch axes keep their size and sharding.
 
-    The first code of each byte is in its lowest bits.
+    The first code of each byte is in its lowest bits. With ``across_rows``, a byte instead holds
+    one column of neighbouring rows, and ``data`` is a matrix.
     """
 
     data: Array
     shape: Shape = field(metadata={"static": True})
     per_byte: int = field(metadata={"static": True})
     boolean: bool = field(metadata={"static": True})
+    across_rows: bool = field(default=False, metadata={"static": True})
 
     def extract(self, data: Array, position: Array | np.ndarray) -> Array:
         """The code at ``position`` within each byte of ``data``."""
@@ -34,6 +36,9 @@ class Packed:
     def unpack(self) -> Array:
         if self.per_byte == 1:
             return self.data
+        if self.across_rows:
+            codes = self.extract(self.data[:, None].astype(jnp.uint32), _rows(self.per_byte))
+            return codes.astype(bool if self.boolean else jnp.uint8).reshape(self.shape)
         codes = self.extract(self.data[..., None], np.arange(self.per_byte, dtype=np.uint8))
         codes = codes.reshape(*self.shape[:-1], self.data.shape[-1] * self.per_byte)
         return codes if codes.shape == self.shape else codes[..., : self.shape[-1]]
@@ -60,6 +65,25 @@ def pack(codes: Array, bits: int) -> Packed:
     grouped = grouped.reshape(*codes.shape[:-1], grouped.shape[-1] // per_byte, per_byte)
     shifts = np.arange(per_byte, dtype=np.uint8) * bits
     return Packed((grouped << shifts).sum(-1, dtype=jnp.uint8), codes.shape, per_byte, boolean)
+
+
+def pack_for_cpu(codes: Array, bits: int) -> Packed:
+    """``pack``, across rows if it can: a CPU joins whole vectors faster than the lanes of one.
+
+    No kernel reads that layout, and on a mesh a byte could span two shards.
+    """
+    per_byte, is_static = 8 // bits, not any(map(jax.export.is_symbolic_dim, codes.shape))
+    is_one_array = is_static and codes.size > 0 and mesh_of([codes]).size <= 1
+    if not (is_one_array and per_byte > 1 and math.prod(codes.shape[:-1]) % per_byte == 0):
+        return pack(codes, bits)
+    grouped = codes.astype(jnp.uint32).reshape(-1, per_byte, codes.shape[-1])
+    data = (grouped << (_rows(per_byte) * bits)).sum(1, dtype=jnp.uint32).astype(jnp.uint8)
+    return Packed(data, codes.shape, per_byte, codes.dtype == jnp.bool_, across_rows=True)
+
+
+def _rows(per_byte: int) -> np.ndarray:
+    """Each row's position in its byte. A CPU shifts vectors of 32-bit integers, not of bytes."""
+    return np.arange(per_byte, dtype=np.uint32)[:, None]
 
 
 def _can_regroup_last_axis(codes: Array, per_byte: int) -> bool:

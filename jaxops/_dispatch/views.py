@@ -42,7 +42,8 @@ def _with_packing_as_axis(fusion: Fusion, arrays: Values) -> tuple[Fusion, dict[
     for name, packed in arrays.items():
         if not isinstance(packed, Packed) or packed.per_byte == 1 or fusion.axes:
             continue
-        if packed.shape[-1] == shape[-1] and shape[-1] % packed.per_byte == 0:
+        is_aligned = packed.shape[-1] == shape[-1] and shape[-1] % packed.per_byte == 0
+        if is_aligned and not packed.across_rows:
             return _split_last_axis(fusion, arrays, name, packed)
     return fusion, {n: a.unpack() if isinstance(a, Packed) else a for n, a in arrays.items()}
 

@@ -2,11 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from jaxops._base.packing import bits_for, pack
+from jaxops._base.packing import bits_for, pack, pack_for_cpu
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 shapes = array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=19)
@@ -45,3 +45,28 @@ def test_a_sharded_last_axis_is_packed_only_if_each_shard_has_whole_bytes(length
         packed = pack(jax.device_put(jnp.asarray(mask), jax.P("x")), 1)
         assert packed.data.shape == (stored,)
         np.testing.assert_array_equal(packed.unpack(), mask)
+
+
+@given(
+    array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=8),
+    st.sampled_from([(bool, 1), (np.int32, 1), (np.int32, 2), (np.int32, 4), (np.int32, 16)]),
+)
+@example((2, 4, 3), (bool, 1))
+@example((4, 5), (np.int32, 2))
+def test_codes_packed_for_a_cpu_survive_and_take_no_more(shape, kind):
+    dtype, bits = kind
+    codes = np.random.default_rng(0).integers(0, 2**bits, shape).astype(dtype)
+    packed = jax.jit(pack_for_cpu, static_argnums=1)(codes, bits)
+    plain = jax.eval_shape(lambda codes: pack(codes, bits), codes)
+    unpacked = jax.jit(type(packed).unpack)(packed)
+    np.testing.assert_array_equal(unpacked, codes)
+    assert unpacked.dtype == jax.eval_shape(type(plain).unpack, plain).dtype
+    assert packed.data.size <= plain.data.size
+
+
+def test_a_cpu_packs_across_rows_except_on_a_mesh():
+    mask = np.random.default_rng(0).random((16, 24)) < 0.5
+    expected = np.packbits(mask, axis=0, bitorder="little")
+    np.testing.assert_array_equal(pack_for_cpu(jnp.asarray(mask), 1).data, expected)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:4], ("x",))):
+        assert pack_for_cpu(jnp.asarray(mask), 1).data.shape == (16, 3)

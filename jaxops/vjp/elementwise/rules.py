@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxops._base.checks import check_broadcast, reject
 from jaxops._base.dtypes import cast, compute_dtype, float_dtype
-from jaxops._base.packing import pack
+from jaxops._base.packing import pack, pack_for_cpu
 from jaxops._base.sharding import shard_alike
 from jaxops._dispatch.choice import GpuKernels
 from jaxops._formula.fusion import Backend, Values, fuse
@@ -137,7 +137,8 @@ class Formulas:
         needed, created = rule.reads(call.wanted), {}
         if "branch" in needed and rule.bits:
             branch = call_by_name(rule.branch, known) if rule.branch else known["branch"]
-            created["branch"] = pack(branch, rule.bits)
+            may_use_kernel = call.request.device.is_gpu or call.request.names_kernel
+            created["branch"] = (pack if may_use_kernel else pack_for_cpu)(branch, rule.bits)
         elif "branch" in needed:
             needed |= set(reads(rule.branch or self.branch))
         available = {name: values[name] for name in (*call.types, *call.constants)} | {"out": out}
