@@ -8,7 +8,7 @@ import jax
 
 from jaxops._base.public import public
 
-RESIDUALS = ("input", "output", "mask", "indices", "key", "inverted")
+RESIDUALS = ("input", "output", "mask", "indices", "key", "inverted", "exponentials")
 
 
 class Implementation(NamedTuple):

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._base.sharding import explicit_spec
+from jaxops._base.sharding import explicit_spec, mesh_of
+from jaxops._formula.stable_math import zero_where
 
 Axes = tuple[int, ...]
 
-LARGE = 2**16  # Smaller arrays stay in the cache, and are not worth the longer compile.
+LARGE = 2**14  # Smaller arrays stay in the cache, and are not worth the longer compile.
 _PARTS = 8  # With more, XLA stops fusing a term into each of its slices.
 
 
@@ -87,6 +88,38 @@ def fused_sum(term: Array, axes: Axes, fusible: bool = False) -> Array:
         return _opaque(plain(term if fusible or axis is None else _folded(term, axis)))
 
     return _linear_on_cpu(term, on_cpu, plain, axes)
+
+
+def weighted_sum(term: Array, weights: Array, axes: Axes) -> Array:
+    """The sum of ``term * weights``, in which a weight of 0 hides even a NaN.
+
+    That takes a select, so a CPU first tries without it. A finite sum shows that none was needed.
+    """
+
+    def careful(term: Array, weights: Array) -> Array:
+        return fused_sum(zero_where(weights == 0, term * weights), axes)
+
+    def on_cpu(term: Array, weights: Array) -> Array:
+        quick = (term * weights).sum(axes, keepdims=True)
+        return lax.cond(_all(jnp.isfinite(quick)), lambda: quick, lambda: careful(term, weights))
+
+    @jax.custom_jvp
+    def either(term: Array, weights: Array) -> Array:
+        return lax.platform_dependent(term, weights, cpu=on_cpu, default=careful)
+
+    either.defjvp(functools.partial(jax.jvp, careful))
+    # On a mesh the devices would have to agree on the branch.
+    has_cpu_form = _has_cpu_form(term, axes) and mesh_of([term, weights]).size <= 1
+    return (either if has_cpu_form else careful)(term, weights)
+
+
+@jax.custom_batching.custom_vmap
+def _all(flags: Array) -> Array:
+    """Under ``vmap`` it is one answer for all examples, or a ``cond`` would run both branches."""
+    return flags.all()
+
+
+_all.def_vmap(lambda size, is_mapped, flags: (_all(flags), False))
 
 
 def _folded(term: Array, axis: int) -> Array:

@@ -16,7 +16,7 @@ from jaxops._base.dtypes import cast, compute_dtype, is_float
 from jaxops._base.packing import Packed
 from jaxops._base.shapes import Shape, sum_to_shape
 from jaxops._base.sharding import explicit_spec, is_explicitly_sharded, shard_alike
-from jaxops._formula.cpu_reductions import fused_sum, largest, padded_sum
+from jaxops._formula.cpu_reductions import fused_sum, largest, padded_sum, weighted_sum
 from jaxops._formula.stable_math import with_slope
 
 # Arrays by name, for the code that handles every formula alike.
@@ -61,6 +61,9 @@ class Backend(Protocol):
 
     def nonzero_sum(self, term: Array) -> Array:
         """The sum of a term that is not negative, plus a ``negligible`` amount."""
+
+    def weighted_sum(self, term: Array, weights: Array) -> Array:
+        """The sum of ``term * weights``, in which a weight of 0 hides even a NaN."""
 
     def max(self, term: Array, at_least: float = -math.inf) -> Array:
         """A kernel sums ``exp(x - shift)`` in the same pass, if ``shift`` follows from this alone.
@@ -168,6 +171,10 @@ class XlaBackend:
 
     def nonzero_sum(self, term: Array) -> Array:
         local = padded_sum(term, self.axes, negligible(term.dtype))
+        return lax.psum(local, self.axis_names) if self.axis_names else local
+
+    def weighted_sum(self, term: Array, weights: Array) -> Array:
+        local = weighted_sum(term, weights, self.axes)
         return lax.psum(local, self.axis_names) if self.axis_names else local
 
     def max(self, term: Array, at_least: float = -math.inf) -> Array:

@@ -14,6 +14,7 @@ from jax import Array
 from jaxops._base import compat
 from jaxops._base.dtypes import is_float
 from jaxops._formula.fusion import Fusion, Unservable, Values, negligible
+from jaxops._formula.stable_math import zero_where
 
 REDUCTIONS = ("row_sum", "row_max")
 # A kernel is never differentiated, so these are replaced by their bodies.
@@ -105,6 +106,9 @@ class _ElementBackend:
 
     def nonzero_sum(self, term: Array) -> Array:
         return self.sum(term)[0] + negligible(term.dtype)
+
+    def weighted_sum(self, term: Array, weights: Array) -> Array:
+        return self.sum(zero_where(weights == 0, term * weights))[0]
 
     def max(self, term: Array, at_least: float = -math.inf) -> Array:
         peak = _reduce_p.bind(term, kind="row_max")

@@ -16,7 +16,7 @@ from jaxops._base.checks import (
     reject,
 )
 from jaxops._base.compat import EXTREMA_KEEP_NAN
-from jaxops._base.dtypes import cast, float_dtype
+from jaxops._base.dtypes import cast, compute_dtype, float_dtype
 from jaxops._dispatch.choice import (
     WIDE_ROWS,
     GpuKernels,
@@ -66,7 +66,8 @@ def log_softmax(
     """``y = x - log(sum(exp(x)))`` over ``axis``, with gradient ``g - exp(y) * sum(g)``.
 
     Elements where ``where`` is false are left out and give -inf. A row with nothing left, or
-    nothing but -inf, gives -inf and a zero gradient. Residuals: ``"output"``, ``"input"``.
+    nothing but -inf, gives -inf and a zero gradient. Residuals: ``"output"``, ``"input"``, and
+    ``"exponentials"``, which is what JAX saves and the default on a CPU.
 
     >>> print(jaxops.log_softmax(jnp.array([0.0, -jnp.inf])))
     [  0. -inf]
@@ -98,19 +99,31 @@ def _softmax(backend: Backend, x: Array, where: Array | None) -> Array:
     return _masked(weights / backend.nonzero_sum(weights), where, 0)
 
 
-def _log_softmax(backend: Backend, x: Array, where: Array | None) -> Array:
+def _log_softmax_parts(backend: Backend, shifted: Array, where: Array | None) -> dict[str, Array]:
+    weights = jnp.exp(shifted)
+    total = backend.nonzero_sum(weights)
     # The maximum and the logarithm stay apart: added, the maximum can swallow the other.
-    shifted = _shifted(backend, x, where)
-    return _masked(shifted - jnp.log(backend.nonzero_sum(jnp.exp(shifted))), where, -jnp.inf)
+    out = _masked(shifted - jnp.log(total), where, -jnp.inf)
+    return {"out": out, "weights": weights, "total": total}
+
+
+def _log_softmax(backend: Backend, x: Array, where: Array | None) -> Array:
+    return _log_softmax_parts(backend, _shifted(backend, x, where), where)["out"]
+
+
+def _with_exponentials(backend: Backend, x: Array, where: Array | None) -> dict[str, Array]:
+    # This is _shifted with selects. A CPU then makes it for each reader, and does not store it.
+    x, largest = _masked(x, where, -jnp.inf), float(jnp.finfo(x.dtype).max)
+    x, peak = (select(a > largest, largest, a) for a in (x, backend.max(x, at_least=-largest)))
+    return _log_softmax_parts(backend, x - peak, where)
 
 
 def _softmax_gradient(backend: Backend, g: Array, weights: Array, normalize: bool) -> Array:
     """With ``normalize``, ``weights`` need only be proportional to the probabilities."""
     # Each use of g has its own select: XLA would store a shared one.
-    weighted_g = zero_where(weights == 0, g * weights)
     if not normalize:
-        return zero_where(weights == 0, weights * (g - backend.sum(weighted_g)[0]))
-    g_total, total = backend.sum(weighted_g, weights)
+        return zero_where(weights == 0, weights * (g - backend.weighted_sum(g, weights)))
+    g_total, total = backend.sum(zero_where(weights == 0, g * weights), weights)
     inverse = 1 / nonzero(total)
     return zero_where(weights == 0, weights * inverse * (g - g_total * inverse))
 
@@ -142,6 +155,13 @@ def _log_softmax_from_output(
 
 def _log_softmax_from_input(backend: Backend, g: Array, x: Array, where: Array | None) -> Array:
     return _log_softmax_gradient(backend, g, _shifted(backend, x, where), where)
+
+
+def _log_softmax_from_exponentials(
+    backend: Backend, g: Array, weights: Array, total: Array, where: Array | None
+) -> Array:
+    g, empty = _masked(g, where, 0), total < 0.5  # The largest weight of any other row is 1.
+    return _masked(zero_where(empty, g - weights * (backend.sum(g)[0] / total)), where, 0)
 
 
 def _forward(value: Formula, run: Runner, x: Array, where: Array | None, axes: Axes) -> Array:
@@ -177,6 +197,20 @@ def _output_residual(value: Formula, gradient: Formula, *, reads_where: bool) ->
         return _backward(formula, call, g, axes, **saved)
 
     return Residual(save, backward, output_barrier=True)
+
+
+def _save_exponentials(call: Call, x: Array, where: Array | None, axes: Axes) -> Saved:
+    x = cast(x, float_dtype(x.dtype))
+    rows = [1 if axis - x.ndim in axes else size for axis, size in enumerate(x.shape)]
+    whole = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    total = jax.ShapeDtypeStruct(rows, compute_dtype(x.dtype))
+    outputs = {"out": whole, "weights": whole, "total": total}
+    operands = {"x": x, "where": where}
+    parts = fuse(
+        call.run_forward, _with_exponentials, operands, outputs, axes=axes, row_values=("total",)
+    )
+    # The forward pass stores the weights anyway, so they need no barrier.
+    return Saved(parts.pop("out"), {**parts, "where": where})
 
 
 # These two change no value, but give JAX's own gradient the zeros that the rules give.
@@ -229,7 +263,11 @@ _LOG_SOFTMAX = _declare(
     residuals={
         "output": _output_residual(_log_softmax, _log_softmax_from_output, reads_where=True),
         "input": _input_residual(_log_softmax, _log_softmax_from_input),
+        "exponentials": Residual(
+            _save_exponentials, functools.partial(_backward, _log_softmax_from_exponentials)
+        ),
     },
+    cpu_residual="exponentials",
     autodiff_forward=_differentiable_log_softmax,
     stock=jax.nn.log_softmax,
     math=Math("out = x - log(sum(exp(x)))", "dx = g - exp(out) * sum(g)"),

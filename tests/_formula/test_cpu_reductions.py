@@ -77,6 +77,36 @@ def test_a_large_batch_treats_extreme_rows_as_a_small_one_does(name):
         np.testing.assert_allclose(large[-len(small) :], small, rtol=1e-5, atol=1e-6)
 
 
+def softmax_gradient(x, g):
+    return jax.vjp(jaxops.softmax, x)[1](g)[0]
+
+
+@pytest.mark.parametrize("function", [softmax_gradient, jax.vmap(softmax_gradient)])
+@pytest.mark.parametrize("hidden", [0.0, INF, NAN])
+def test_one_hidden_cotangent_in_a_large_batch_does_not_spread(function, hidden):
+    x, g = np.random.default_rng(0).standard_normal((2, 3, 128, 256))
+    x[1, 5, 7], g[1, 5, 7] = -INF, 0
+    weights = np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+    expected = weights * (g - (g * weights).sum(-1, keepdims=True))
+    g[1, 5, 7] = hidden
+    got = jax.jit(function)(x.astype("float32"), g.astype("float32"))
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-7)
+
+
+def test_under_vmap_the_careful_sum_stays_in_its_branch():
+    x = jax.ShapeDtypeStruct((3, 128, 256), jnp.float32)
+    assert " conditional(" in lower_for("cpu", jax.vmap(softmax_gradient), x, x).compile().as_text()
+
+
+@pytest.mark.parametrize(("target", "residual"), [("cpu", "exponentials"), ("a100", "output")])
+def test_log_softmax_s_default_depends_on_the_device(target, residual, gpu_compiler):
+    x = jax.ShapeDtypeStruct((8, 16), jnp.float32)
+    text = lower_for(target, jax.grad(lambda x: jaxops.log_softmax(x)[0, 0]), x).as_text(
+        debug_info=True
+    )
+    assert f"log_softmax[{residual}]" in text
+
+
 @pytest.mark.parametrize(("kernel", "groups"), [((3, 3, 1, 8), 8), ((1, 1, 8, 8), 1)])
 def test_only_a_cpu_leaves_xla_s_convolution(kernel, groups):
     step = jax.jit(jax.value_and_grad(lambda *a: jaxops.conv(*a, groups=groups).sum(), (0, 1)))

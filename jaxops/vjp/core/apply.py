@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxops._base.checks import as_operand, check_real, is_plain
 from jaxops._base.dtypes import standard_promotion
 from jaxops._base.options import parse_implementation, preferences, wants_autodiff
+from jaxops._dispatch.devices import target_device
 from jaxops._dispatch.require_gpu import require_gpu
 from jaxops._dispatch.run import make_request
 from jaxops._formula.fusion import Values
@@ -47,7 +48,7 @@ def apply(
     function = _jitted(op, residual, implementation, static, tuple(names), tuple(numbers))
     if not traced:
         return function(*arrays)
-    with _tag(op, residual):
+    with _tag(op, residual, arrays):
         return function(*arrays)
 
 
@@ -71,18 +72,21 @@ def apply_checkpointed(
         return op.forward(**arrays, **settings)
 
     function = forward if wants_autodiff(implementation) else jax.checkpoint(forward)
-    with _tag(op, residual):
+    with _tag(op, residual, operands):
         return function(jax.tree.map(jnp.asarray, operands))
 
 
-def _tag(op: Op, residual: str | None) -> AbstractContextManager[None]:
+def _tag(op: Op, residual: str | None, operands: Any) -> AbstractContextManager[None]:
     """Names a call, as in ``jaxops.relu[mask]``, for ``report`` and for profilers."""
-    return jax.named_scope(f"jaxops.{op.name}[{_chosen_residual(op, residual)}]")
+    return jax.named_scope(f"jaxops.{op.name}[{_chosen_residual(op, residual, operands)}]")
 
 
-def _chosen_residual(op: Op, residual: str | None) -> str:
-    preferred = residual or preferences().residual or ""
-    return preferred if preferred in op.residuals else next(iter(op.residuals))
+def _chosen_residual(op: Op, residual: str | None, operands: Any) -> str:
+    if (preferred := residual or preferences().residual or "") in op.residuals:
+        return preferred
+    if op.cpu_residual and target_device(jax.tree.leaves(operands)).kind == "cpu":
+        return op.cpu_residual
+    return next(iter(op.residuals))
 
 
 def _check_arguments(
@@ -137,7 +141,7 @@ def _jitted(
             )
         required = implementation is not None
         request = make_request(op.name, op.gpu_kernels, chosen, required, jax.tree.leaves(arrays))
-        rules = op.residuals[_chosen_residual(op, residual)]
+        rules = op.residuals[_chosen_residual(op, residual, arrays)]
         return require_gpu(call_with_rules(op, rules, request, operands, settings), request)
 
     call.__name__ = call.__qualname__ = op.name

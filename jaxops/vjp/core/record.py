@@ -74,6 +74,7 @@ class Op:
         forward: ``forward(**operands, **settings)``, the value.
         residuals: what it can save, the default first.
         check: takes what ``forward`` takes, and raises on bad operands, once per trace.
+        cpu_residual: the default on a CPU, if the first is slower there than JAX's own rule.
         autodiff_forward: stands in for a ``forward`` that JAX would differentiate badly.
         optional: the operands that may be None.
         gpu_kernels: None if the op has none.
@@ -88,6 +89,7 @@ class Op:
     forward: Callable[..., Any]
     residuals: Mapping[str, Residual]
     check: Callable[..., None]
+    cpu_residual: str | None = None
     autodiff_forward: Callable[..., Any] | None = None
     optional: tuple[str, ...] = ()
     gpu_kernels: GpuKernels | None = None

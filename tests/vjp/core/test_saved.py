@@ -17,7 +17,7 @@ from tests.helpers import assert_near
 
 X, ROW = np.ones((16, 64), np.float32), np.ones(64, np.float32)
 PER_ROW = 16 * 4
-BITS = {"mask": 1, "key": 0, "input": 32, "output": 32, "inverted": 33}
+BITS = {"mask": 1, "key": 0, "input": 32, "output": 32, "inverted": 33, "exponentials": 32.5}
 EXCEPTIONS = {("abs", "mask"): 2} | {
     (name, "input"): 0 for name in ("negative", "add", "subtract", "multiply", "divide")
 }
