@@ -51,8 +51,8 @@ def forward(operands: Operands, settings: Settings) -> Attended:
         return Attended(*(queries.replace(*pair, 3) for pair in zip(carry, parts, strict=True)))
 
     # The peak starts finite, so that a row of -inf gives weights of 0 and not NaN.
-    lowest = _zeros(operands, rows) + jnp.finfo(wide).min
-    start = Attended(_zeros(operands, (*rows, value.shape[-1])), lowest, _zeros(operands, rows))
+    lowest = zeros(operands, rows) + jnp.finfo(wide).min
+    start = Attended(zeros(operands, (*rows, value.shape[-1])), lowest, zeros(operands, rows))
     lengths = length, key.shape[1]
     out, peak, total = fold(step, start, lengths, settings.window, settings.block_size)
     out = _ungrouped(cast(out / nonzero(total)[..., None], query.dtype))
@@ -104,7 +104,7 @@ def backward(
         "bias": () if bias is None else bias.shape,
         "softcap": (),
     }
-    start = {name: _zeros(operands, shapes[name], g) for name in wanted}
+    start = {name: zeros(operands, shapes[name], g) for name in wanted}
     sums = fold(step, start, (length, key.shape[1]), settings.window, settings.block_size)
     finishes: dict[str, Any] = {
         "query": lambda total: _ungrouped(total * settings.scale),
@@ -199,7 +199,7 @@ def _ungrouped(array: Array) -> Array:
     return _merge_heads(array).swapaxes(1, 2)
 
 
-def _zeros(operands: Operands, shape: Shape, *others: Array) -> Array:
+def zeros(operands: Operands, shape: Shape, *others: Array) -> Array:
     """They depend on the queries, or a ``scan`` around this call would store them outside it."""
     query = lax.stop_gradient(operands.query)
     zero = query[..., :0].sum(dtype=compute_dtype(query.dtype))

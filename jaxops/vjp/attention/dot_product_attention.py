@@ -17,7 +17,7 @@ from jaxops._dispatch.choice import Request
 from jaxops._dispatch.devices import target_device
 from jaxops._formula.fusion import Values
 from jaxops._formula.stable_math import nonzero
-from jaxops.vjp.attention import blockwise, cudnn, cudnn_trial
+from jaxops.vjp.attention import blockwise, by_heads, cudnn, cudnn_trial
 from jaxops.vjp.attention.arguments import NAME, as_operands, as_window
 from jaxops.vjp.attention.operands import Attended, Operands, Settings, Window
 from jaxops.vjp.attention.shards import on_each_shard
@@ -96,7 +96,8 @@ def attend(
     _ATTENTION.check_choices(residual, implementation)
     operands, factor = _scaled(as_operands(given), scale)
     device = target_device(array for array in operands if isinstance(array, Array))
-    settings = Settings(factor, window, _GPU_BLOCK if device.is_gpu else _CPU_BLOCK, **options)
+    block_size = _GPU_BLOCK if device.is_gpu else _CPU_BLOCK
+    settings = Settings(factor, window, block_size, device.kind == "cpu", **options)
     chosen = parse_implementation(implementation or preferences().implementation)
     request = Request(NAME, None, device, chosen, required=implementation == "cudnn")
     if _takes_cudnn(request, operands, settings):
@@ -144,8 +145,12 @@ def _scaled(operands: Operands, scale: Any) -> tuple[Operands, float]:
     return operands._replace(query=cast(widen(operands.query) * scale, operands.query.dtype)), 1.0
 
 
+def _backend(settings: Settings) -> Any:
+    return cudnn if settings.uses_cudnn else by_heads if settings.on_cpu else blockwise
+
+
 def _attended(operands: Operands, settings: Settings) -> Attended:
-    attended = (cudnn if settings.uses_cudnn else blockwise).forward(operands, settings)
+    attended = _backend(settings).forward(operands, settings)
     if not settings.averages_empty_rows:
         return attended
     group = operands.query.shape[2] // operands.key.shape[2]
@@ -181,8 +186,7 @@ def _backward(
 ) -> Values:
     operands, attended = Operands(**saved), Attended(out, peak, total)
     g = g[0] if settings.returns_log_sum_exp else g  # The log-sum-exp has no gradient.
-    backend = cudnn if settings.uses_cudnn else blockwise
-    gradients = backend.backward(operands, settings, call.wanted, attended, g)
+    gradients = _backend(settings).backward(operands, settings, call.wanted, attended, g)
     if settings.averages_empty_rows and "value" in gradients:
         batch, length, heads, features = operands.value.shape
         g_mean = jnp.where(attended.is_empty, widen(g), 0).sum(1)

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     scale: float
     window: Window
     block_size: int
+    on_cpu: bool = False
     uses_cudnn: bool = False
     cudnn_is_named: bool = False  # The user asked for it, so it does not give way when sharded.
     averages_empty_rows: bool = False  # A row that sees no key gives the values' mean, as in Flax.

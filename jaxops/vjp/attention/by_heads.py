@@ -1,0 +1,102 @@
+"""The blockwise form, a few heads at a time.
+
+A CPU multiplies one large matrix faster than many small ones. So a block here holds no more scores
+than one over all heads would, but spans more queries and keys.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._base.dtypes import cast
+from jaxops._base.sharding import mesh_of
+from jaxops.vjp.attention import blockwise
+from jaxops.vjp.attention.blocks import Span
+from jaxops.vjp.attention.operands import Attended, Operands, Settings, Window
+
+SCORES = 2**20  # A larger block falls out of the cache, and a smaller one is not worth two threads.
+# The axis of the heads, in each operand and result that has one.
+_HEAD_AXIS = dict.fromkeys(("query", "key", "value", "out", "g"), 2) | dict.fromkeys(
+    ("bias", "mask", "peak", "total"), 1
+)
+
+Arrays = dict[str, Array]
+
+
+def forward(operands: Operands, settings: Settings) -> Attended:
+    parts, inner = _divide(operands, settings)
+    if parts == 1:
+        return blockwise.forward(operands, settings)
+
+    def attend(operands: Operands) -> Arrays:
+        return blockwise.forward(operands, inner)._asdict()
+
+    return Attended(**_in_parts(attend, parts, operands))
+
+
+def backward(
+    operands: Operands, settings: Settings, wanted: Sequence[str], attended: Attended, g: Array
+) -> Arrays:
+    parts, inner = _divide(operands, settings)
+    # The other two gradients may be sums over the heads.
+    if parts == 1 or not {"query", "key", "value"}.issuperset(wanted):
+        return blockwise.backward(operands, settings, wanted, attended, g)
+
+    def gradients(operands: Operands, g: Array, **attended: Array) -> Arrays:
+        return blockwise.backward(operands, inner, wanted, Attended(**attended), g)
+
+    return _in_parts(gradients, parts, operands, g=g, **attended._asdict())
+
+
+def _divide(operands: Operands, settings: Settings) -> tuple[int, Settings]:
+    """Into how many parts the heads go, and the settings for one part."""
+    (batch, queries, heads, _), (_, keys, key_heads, _) = operands.query.shape, operands.key.shape
+    is_symbolic = any(map(jax.export.is_symbolic_dim, (batch, queries, keys, heads, key_heads)))
+    # A loop over heads would gather them from the devices that share them.
+    if is_symbolic or mesh_of(operands[:3]).size > 1 or not operands.query.size:
+        return 1, settings
+    side = settings.block_size
+    scores = min(SCORES, batch * heads * side**2)
+    # Small blocks skip more of what a window hides.
+    per_head = queries * keys if settings.window == Window() else min(queries * keys, side**2)
+    most = max(min(batch * heads * per_head // scores, key_heads), 1)
+    parts = max(count for count in range(1, most + 1) if key_heads % count == 0)
+    if settings.window == Window():
+        side = max(side, math.isqrt(scores * parts // (batch * heads)))
+    return parts, settings._replace(block_size=side)
+
+
+def _in_parts(
+    function: Callable[..., Arrays], parts: int, operands: Operands, **others: Array
+) -> Arrays:
+    """``function(operands, **others)``, with each part's results written in their place."""
+
+    def span(name: str, whole: Array, number: Array) -> Span:
+        size = max(whole.shape[_HEAD_AXIS[name]] // parts, 1)
+        return Span(number * size, size, None)
+
+    def of_part(number: Array) -> Arrays:
+        def part(arrays: Arrays) -> Arrays:
+            return {
+                name: span(name, array, number).of(array, _HEAD_AXIS[name])
+                for name, array in arrays.items()
+                if name in _HEAD_AXIS and array is not None
+            }
+
+        return function(operands._replace(**part(operands._asdict())), **part(others))
+
+    def step(results: Arrays, number: Array) -> tuple[Arrays, None]:
+        return {
+            name: span(name, results[name], number).replace(results[name], part, _HEAD_AXIS[name])
+            for name, part in of_part(number).items()
+        }, None
+
+    def zeros(name: str, part: jax.ShapeDtypeStruct) -> Array:
+        shape = [n * parts if axis == _HEAD_AXIS[name] else n for axis, n in enumerate(part.shape)]
+        return cast(blockwise.zeros(operands, tuple(shape), *others.values()), part.dtype)
+
+    start = {name: zeros(name, t) for name, t in jax.eval_shape(of_part, jnp.int32(0)).items()}
+    return lax.scan(step, start, jnp.arange(parts, dtype=jnp.int32))[0]
