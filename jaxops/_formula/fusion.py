@@ -21,6 +21,7 @@ from jaxops._formula.stable_math import with_slope
 
 # Arrays by name, for the code that handles every formula alike.
 Values = Mapping[str, Any]
+Pair = tuple[Array, Array]
 
 
 class Unservable(ValueError):
@@ -50,8 +51,8 @@ class Backend(Protocol):
     def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         """The first ``fusible`` terms have no select, and no part that anything else reads."""
 
-    def partial_sum(self, term: Array, axes: tuple[int, ...]) -> Array:
-        """``term`` with these of the row's axes summed, or as it is if that gains nothing."""
+    def partial_sums(self, terms: Pair, axes: tuple[int, ...]) -> Pair:
+        """``terms`` with these of the row's axes summed, or as they are if that gains nothing."""
 
     def estimate_mean(self, term: Array) -> Array | None:
         """A number within 8 standard deviations of the row's mean, from a small part of the row.
@@ -97,6 +98,7 @@ class Fusion:
     row_values: tuple[str, ...] = ()  # These outputs are constant along a row, and not summed.
     group_size: int = 1  # A row also spans this many neighbours on the last axis; XLA alone can.
     recomputes_from: tuple[str, ...] = ()  # The forward pass did part of the same work on these.
+    joins_sums: bool = False  # XLA takes each two partial sums as one reduction.
     # A formula that is not elementwise along ``axes`` brings a Pallas kernel of its own, which is
     # called as ``own_kernel(fusion, arrays, config, interpret)``. Those axes are never sharded.
     own_kernel: Callable[..., dict[str, Array]] | None = None
@@ -120,6 +122,7 @@ class XlaBackend:
     group_size: int = 1
     # Each operand as the formula receives it, and as it lies in memory.
     operands: tuple[tuple[Any, Any], ...] = ()
+    joins_sums: bool = False
 
     @property
     def count(self) -> Any:
@@ -149,9 +152,17 @@ class XlaBackend:
     def _stored(self, term: Array) -> Array | None:
         return next((stored for operand, stored in self.operands if operand is term), None)
 
-    def partial_sum(self, term: Array, axes: tuple[int, ...]) -> Array:
-        # Without the barrier XLA merges this with each later sum, and reads the term for each.
-        return lax.optimization_barrier(self.sum_over(term, axes)) if axes else term
+    def partial_sums(self, terms: Pair, axes: tuple[int, ...]) -> Pair:
+        if not axes:
+            return terms
+        # Without a barrier XLA merges these with each later sum, and reads the term for each.
+        if not self.joins_sums:
+            first, second = (lax.optimization_barrier(self.sum_over(term, axes)) for term in terms)
+            return first, second
+        # For two sums, a GPU's compiler counts the work that feeds them twice, and so will not
+        # fuse a costly activation in. As the parts of a complex number they are one sum.
+        both = lax.optimization_barrier(lax.complex(*terms).sum(axes, keepdims=True))
+        return both.real, both.imag
 
     def estimate_mean(self, term: Array) -> Array | None:
         # The mean of one part in n is within sqrt(n) standard deviations, whatever the outliers.
@@ -203,9 +214,8 @@ def evaluate(fusion: Fusion, arrays: Values) -> dict[str, Array]:
         n: cast(v, dtype) if n in fusion.constants or is_float(v) else v for n, v in stored.items()
     }
     operands = tuple(zip(values.values(), stored.values(), strict=True))
-    backend = XlaBackend(
-        fusion.shape(arrays), fusion.axes, fusion.axis_names, fusion.group_size, operands
-    )
+    row = fusion.shape(arrays), fusion.axes, fusion.axis_names, fusion.group_size
+    backend = XlaBackend(*row, operands, fusion.joins_sums)
     results = fusion.formula(backend, **values)
     return {
         name: cast(sum_to_shape(results[name], output.shape, backend.sum_over), output.dtype)

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxops._base import compat
 from jaxops._base.dtypes import is_float
-from jaxops._formula.fusion import Fusion, Unservable, Values, negligible
+from jaxops._formula.fusion import Fusion, Pair, Unservable, Values, negligible
 from jaxops._formula.stable_math import zero_where
 
 REDUCTIONS = ("row_sum", "row_max")
@@ -98,8 +98,8 @@ class _ElementBackend:
     def sum(self, *terms: Array, fusible: int = 0) -> tuple[Array, ...]:
         return tuple(_reduce_p.bind(term, kind="row_sum") for term in terms)
 
-    def partial_sum(self, term: Array, axes: tuple[int, ...]) -> Array:
-        return term
+    def partial_sums(self, terms: Pair, axes: tuple[int, ...]) -> Pair:
+        return terms
 
     def estimate_mean(self, term: Array) -> Array | None:
         return None

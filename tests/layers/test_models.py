@@ -44,6 +44,25 @@ def test_the_import_is_no_worse_than_stock(name, target, gpu_compiler):
     assert ours.product_flops <= stock.product_flops
 
 
+# On the largest images, XLA gives one bias's gradient in each block a pass of its own.
+@pytest.mark.parametrize(
+    ("shape", "share"),
+    [
+        matrix_cell((16, 64, 64, 64), 1, id="few channels", quick=True),
+        matrix_cell((32, 32, 32, 256), 1, id="middle", quick=False),
+        matrix_cell((32, 16, 16, 512), 1, id="small images", quick=True),
+        matrix_cell((4, 128, 128, 128), 1.05, id="large images", quick=False),
+    ],
+)
+def test_the_bytes_of_residual_blocks_with_group_norms(shape, share, gpu_compiler):
+    if JAX_VERSION < (0, 12):
+        pytest.skip("the figures depend on XLA's version")
+    model = unet.residual_stack(shape)
+    stock, ours = (cost(model, style, "h100") for style in (Style(), Style(jaxops.linen)))
+    assert ours.moved_bytes <= share * stock.moved_bytes
+    assert ours.peak_bytes <= 1.02 * stock.peak_bytes
+
+
 @pytest.mark.full
 def test_a_scanned_llama_on_flax_s_attention_needs_far_less(gpu_compiler):
     model = transformers.llama(scan=True, flax_attention=True)

@@ -28,14 +28,17 @@ def _scaled(x: Array, scale: Array | None) -> Array:
     return x if scale is None else x * scale
 
 
-def _moments(backend: Backend, x: Array, one_pass: bool) -> tuple[Array, Array]:
+def _moments(
+    backend: Backend, x: Array, one_pass: bool, first_axes: tuple[int, ...]
+) -> tuple[Array, Array]:
     """The mean and the variance. ``mean(x²) - mean(x)²`` would cancel when the mean is large."""
     shift = backend.estimate_mean(x) if one_pass else None
     if shift is None:
         (mean,) = _means(backend, x)
         return mean, _means(backend, (x - mean) * (x - mean))[0]
     # The two differences have opposite signs, or XLA would store the one that both sums read.
-    offset, square = _means(backend, x - shift, (shift - x) * (shift - x))
+    terms = x - shift, (shift - x) * (shift - x)
+    offset, square = _means(backend, *backend.partial_sums(terms, first_axes))
     return shift + offset, jnp.maximum(square - offset * offset, 0)
 
 
@@ -48,10 +51,12 @@ def normalize(
     *,
     centered: bool,
     one_pass: bool,
+    first_axes: tuple[int, ...],
 ) -> dict[str, Array]:
+    """With ``one_pass``, the sums go over ``first_axes`` before the rest of the row."""
     results = {}
     if centered:
-        results["mean"], results["variance"] = _moments(backend, x, one_pass)
+        results["mean"], results["variance"] = _moments(backend, x, one_pass, first_axes)
         x = x - results["mean"]
     else:
         (results["variance"],) = _means(backend, x * x)
@@ -77,12 +82,13 @@ def gradients_from_input(
     standardized = deviation * inverse
     if grouped and not shared_axes:
         # Repeated for each channel, ``inverse`` is as large as ``x``, and XLA would store it.
-        dscale = g * standardized
+        dscale, dbias = g * standardized, g
     else:
-        dscale = backend.partial_sum(g * deviation, shared_axes) * inverse
+        dscale, dbias = backend.partial_sums((g * deviation, g), shared_axes)
+        dscale *= inverse
     # A whole term that two sums read would be stored, so then this one is computed by itself.
     projected = _scaled(dscale, scale) if shared_axes else _scaled(g, scale) * standardized
-    terms = _Terms(dscale, backend.partial_sum(g, shared_axes), projected)
+    terms = _Terms(dscale, dbias, projected)
     return _gradients(backend, g, standardized, inverse, scale, terms, **rest)
 
 
@@ -102,8 +108,8 @@ def gradients_from_output(
         _reciprocal_or_nan(scale, bias, out_dtype),
     )
     # This needs no division by the scale, so a channel that is lost does not spoil the others.
-    projected = backend.partial_sum(g * unbiased, shared_axes)
-    terms = _Terms(projected * reciprocal, backend.partial_sum(g, shared_axes), projected)
+    projected, dbias = backend.partial_sums((g * unbiased, g), shared_axes)
+    terms = _Terms(projected * reciprocal, dbias, projected)
     return _gradients(backend, g, unbiased * reciprocal, inverse, scale, terms, **rest)
 
 

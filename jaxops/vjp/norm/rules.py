@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._base.dtypes import cast, compute_dtype, float_dtype
-from jaxops._base.sharding import explicit_spec, with_auto_sharding
+from jaxops._base.sharding import explicit_spec, mesh_of, with_auto_sharding
 from jaxops._dispatch.devices import target_device
 from jaxops._formula.fusion import Runner, Values, evaluate, fuse
 from jaxops._formula.stable_math import (
@@ -22,6 +22,8 @@ from jaxops.vjp.norm import formulas
 from jaxops.vjp.norm.layout import Layout
 
 Parameter = Array | float | None
+# Both come from compiles of residual blocks for an H100.
+_SUMS_THAT_FILL_A_GPU, _LARGE_IMAGE = 8192, 64 * 64
 
 
 class _Normalized(NamedTuple):
@@ -41,6 +43,10 @@ def _normalize(
 
     # A GPU takes several sums in one pass. A CPU reads the array for each sum anyway.
     on_gpu = target_device([x]).is_gpu
+    first_axes = layout.reduced[:1] if on_gpu and _sums_in_two_steps(x, layout) else ()
+    formula = functools.partial(
+        formulas.normalize, centered=layout.centered, one_pass=on_gpu, first_axes=first_axes
+    )
 
     def fused(x: Array, scale: Parameter, bias: Parameter, epsilon: Parameter) -> Any:
         x = cast(x, float_dtype(x.dtype))
@@ -51,7 +57,7 @@ def _normalize(
         outputs = dict.fromkeys(statistics, jax.ShapeDtypeStruct(rows, wide))
         results = fuse(
             run,
-            functools.partial(formulas.normalize, centered=layout.centered, one_pass=on_gpu),
+            formula,
             {"x": x, "scale": scale, "bias": bias, "epsilon": epsilon},
             outputs | {"out": jax.ShapeDtypeStruct(x.shape, dtype)},
             axes=layout.reduced,
@@ -78,6 +84,18 @@ def _normalize(
         _like(out, statistics[name].squeeze(layout.reduced)) for name in ("mean", "variance")
     )
     return _Normalized((out, *moments), out, mean, inverse)
+
+
+def _sums_in_two_steps(x: Array, layout: Layout) -> bool:
+    """Whether a sum over all of space has too few results to fill a GPU.
+
+    XLA would then store its terms, so one axis is summed first.
+    """
+    if not layout.is_per_image:
+        return False
+    results = math.prod(n for axis, n in enumerate(x.shape, -x.ndim) if axis not in layout.reduced)
+    devices = max(mesh_of([x]).size, 1)
+    return jax.export.is_symbolic_dim(results) or results < _SUMS_THAT_FILL_A_GPU * devices
 
 
 def _like(out: Array, moment: Array) -> Array:
@@ -160,12 +178,17 @@ def _backward(
     if 0 in shape:  # An empty row has NaN statistics, which must not multiply its sums of 0.
         shared_axes = ()
 
-    if call.request.device.is_gpu and layout.is_per_image:
-        # A sum over all of space has too few results to fill a GPU, and XLA would store its terms.
+    on_gpu = call.request.device.is_gpu
+    if on_gpu and _sums_in_two_steps(element, layout):
         shared_axes = shared_axes[:1]
 
+    count = math.prod(shape[axis] for axis in layout.reduced)
+    # For these XLA stores nothing extra anyway, and hiding x would part dx from the next sum.
+    is_large_image = (
+        layout.is_per_image and not jax.export.is_symbolic_dim(count) and count > _LARGE_IMAGE
+    )
+
     def per_element(part: Array | None) -> Array | None:
-        count = math.prod(shape[axis] for axis in layout.reduced)
         return None if part is None else jnp.expand_dims(part / count, layout.reduced)
 
     def output_type(name: str) -> jax.ShapeDtypeStruct:
@@ -182,7 +205,8 @@ def _backward(
             functools.partial(formula, centered=layout.centered, shared_axes=shared_axes),
             {**operands, **statistics},
             {name: output_type(name) for name in types},
-            recomputes_from=("x",),
+            recomputes_from=() if is_large_image else ("x",),
+            joins_sums=on_gpu and layout.is_per_image,
             axes=layout.reduced,
             axis_names=layout.axis_names,
             group_size=layout.group_size,

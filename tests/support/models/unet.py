@@ -88,6 +88,21 @@ class GroupNormStack(flax.linen.Module):
         return _squared_error(x, noise)
 
 
+class ResidualStack(flax.linen.Module):
+    style: Style
+
+    @flax.linen.compact
+    def __call__(self, x: Array, noise: Array) -> Array:
+        style, width = self.style, x.shape[-1]
+        for _ in range(2):
+            x += _norm_silu_conv(style, _norm_silu_conv(style, x, width), width)
+        return _squared_error(x, noise)
+
+
+def residual_stack(shape: tuple[int, ...]) -> Model:
+    return Model(ResidualStack, (shape, "bfloat16"), (shape, "bfloat16"))
+
+
 def unet(
     batch: int = 32, size: int = 64, widths: Sequence[int] = (128, 256, 256, 256), blocks: int = 2
 ) -> Model:
