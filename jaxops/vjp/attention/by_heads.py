@@ -1,7 +1,7 @@
 """The blockwise form, a few heads at a time.
 
-A CPU multiplies one large matrix faster than many small ones. So a block here holds no more scores
-than one over all heads would, but spans more queries and keys.
+One large product runs faster than many small ones, and updates the running sums less often. So a
+block here holds no more scores than one over all heads would, but spans more queries and keys.
 """
 
 import math
@@ -12,12 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._base.dtypes import cast
-from jaxops._base.sharding import mesh_of
 from jaxops.vjp.attention import blockwise
 from jaxops.vjp.attention.blocks import Span
 from jaxops.vjp.attention.operands import Attended, Operands, Settings, Window
 
-SCORES = 2**20  # A larger block falls out of the cache, and a smaller one is not worth two threads.
 # The axis of the heads, in each operand and result that has one.
 _HEAD_AXIS = dict.fromkeys(("query", "key", "value", "out", "g"), 2) | dict.fromkeys(
     ("bias", "mask", "peak", "total"), 1
@@ -55,11 +53,10 @@ def _divide(operands: Operands, settings: Settings) -> tuple[int, Settings]:
     """Into how many parts the heads go, and the settings for one part."""
     (batch, queries, heads, _), (_, keys, key_heads, _) = operands.query.shape, operands.key.shape
     is_symbolic = any(map(jax.export.is_symbolic_dim, (batch, queries, keys, heads, key_heads)))
-    # A loop over heads would gather them from the devices that share them.
-    if is_symbolic or mesh_of(operands[:3]).size > 1 or not operands.query.size:
+    if settings.block_scores is None or is_symbolic or not operands.query.size:
         return 1, settings
     side = settings.block_size
-    scores = min(SCORES, batch * heads * side**2)
+    scores = min(settings.block_scores, batch * heads * side**2)
     # Small blocks skip more of what a window hides.
     per_head = queries * keys if settings.window == Window() else min(queries * keys, side**2)
     most = max(min(batch * heads * per_head // scores, key_heads), 1)

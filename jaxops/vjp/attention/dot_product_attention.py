@@ -12,12 +12,13 @@ from jax.typing import ArrayLike
 from jaxops._base.checks import as_operand, check_known, check_real, reject
 from jaxops._base.dtypes import cast, standard_promotion, widen
 from jaxops._base.options import check_choice, parse_implementation, preferences
+from jaxops._base.sharding import mesh_of
 from jaxops._dispatch.backends import runs_on
 from jaxops._dispatch.choice import Request
-from jaxops._dispatch.devices import target_device
+from jaxops._dispatch.devices import Device, target_device
 from jaxops._formula.fusion import Values
 from jaxops._formula.stable_math import nonzero
-from jaxops.vjp.attention import blockwise, by_heads, cudnn, cudnn_trial
+from jaxops.vjp.attention import by_heads, cudnn, cudnn_trial
 from jaxops.vjp.attention.arguments import NAME, as_operands, as_window
 from jaxops.vjp.attention.operands import Attended, Operands, Settings, Window
 from jaxops.vjp.attention.shards import on_each_shard
@@ -27,6 +28,7 @@ from jaxops.vjp.core.record import Draw, Math, Op, Residual, Saved, register
 
 # A CPU's blocks should stay in its cache, and a GPU's should outweigh their launches.
 _CPU_BLOCK, _GPU_BLOCK = 256, 512
+_CPU_SCORES, _GPU_SCORES = 2**20, 2**24
 _EMPTY_ROW = -0.7 * float(np.finfo(np.float32).max)  # JAX gives a hidden key this score.
 
 
@@ -97,7 +99,7 @@ def attend(
     operands, factor = _scaled(as_operands(given), scale)
     device = target_device(array for array in operands if isinstance(array, Array))
     block_size = _GPU_BLOCK if device.is_gpu else _CPU_BLOCK
-    settings = Settings(factor, window, block_size, device.kind == "cpu", **options)
+    settings = Settings(factor, window, block_size, _block_scores(device, operands), **options)
     chosen = parse_implementation(implementation or preferences().implementation)
     request = Request(NAME, None, device, chosen, required=implementation == "cudnn")
     if _takes_cudnn(request, operands, settings):
@@ -112,6 +114,14 @@ def attend(
     if not settings.returns_log_sum_exp:
         return results
     return results[0], lax.stop_gradient(results[1].squeeze(-1))
+
+
+def _block_scores(device: Device, operands: Operands) -> int | None:
+    """None where devices may share the heads, since a loop over those would gather them."""
+    mesh = mesh_of(operands[:3])
+    if mesh.size > 1 or (mesh.empty and device.is_gpu and jax.device_count() > 1):
+        return None
+    return _GPU_SCORES if device.is_gpu else _CPU_SCORES
 
 
 def _takes_cudnn(request: Request, operands: Operands, settings: Settings) -> bool:
@@ -146,7 +156,7 @@ def _scaled(operands: Operands, scale: Any) -> tuple[Operands, float]:
 
 
 def _backend(settings: Settings) -> Any:
-    return cudnn if settings.uses_cudnn else by_heads if settings.on_cpu else blockwise
+    return cudnn if settings.uses_cudnn else by_heads
 
 
 def _attended(operands: Operands, settings: Settings) -> Attended:

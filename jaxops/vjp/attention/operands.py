@@ -38,7 +38,9 @@ class Settings(NamedTuple):
     scale: float
     window: Window
     block_size: int
-    on_cpu: bool = False
+    block_scores: int | None = (
+        None  # If set, the heads go in parts with blocks of this many scores.
+    )
     uses_cudnn: bool = False
     cudnn_is_named: bool = False  # The user asked for it, so it does not give way when sharded.
     averages_empty_rows: bool = False  # A row that sees no key gives the values' mean, as in Flax.

@@ -1,4 +1,6 @@
-"""A CPU takes a few heads at a time."""
+"""On one device, attention takes a few heads at a time."""
+
+import sys
 
 import jax
 import numpy as np
@@ -9,7 +11,6 @@ from hypothesis import strategies as st
 import jaxops
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._catalogue import subject_for
-from jaxops.vjp.attention import by_heads
 from jaxops.vjp.core.record import OPS
 from tests.helpers import assert_near, matrix_cell
 from tests.support.attention import both_passes, closed_form, draw
@@ -20,7 +21,9 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 @pytest.fixture
 def one_head_at_a_time(monkeypatch):
-    monkeypatch.setattr(by_heads, "SCORES", 1)
+    module = sys.modules[jaxops.dot_product_attention.__globals__["__name__"]]
+    monkeypatch.setattr(module, "_CPU_SCORES", 1)
+    monkeypatch.setattr(module, "_GPU_SCORES", 1)
     jax.clear_caches()
     yield
     jax.clear_caches()
