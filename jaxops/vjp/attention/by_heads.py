@@ -32,7 +32,11 @@ def forward(operands: Operands, settings: Settings) -> Attended:
     def attend(operands: Operands) -> Arrays:
         return blockwise.forward(operands, inner)._asdict()
 
-    return Attended(**_in_parts(attend, parts, operands))
+    batch, length, heads, _ = operands.query.shape
+    out = blockwise.zeros(operands, (batch, length, heads, operands.value.shape[-1]))
+    rows = blockwise.zeros(operands, (batch, heads, length))
+    start = Attended(cast(out, operands.query.dtype), rows, rows)._asdict()
+    return Attended(**_in_parts(attend, parts, start, operands))
 
 
 def backward(
@@ -46,7 +50,8 @@ def backward(
     def gradients(operands: Operands, g: Array, **attended: Array) -> Arrays:
         return blockwise.backward(operands, inner, wanted, Attended(**attended), g)
 
-    return _in_parts(gradients, parts, operands, g=g, **attended._asdict())
+    start = {name: getattr(operands, name) for name in wanted}
+    return _in_parts(gradients, parts, start, operands, g=g, **attended._asdict())
 
 
 def _divide(operands: Operands, settings: Settings) -> tuple[int, Settings]:
@@ -67,33 +72,29 @@ def _divide(operands: Operands, settings: Settings) -> tuple[int, Settings]:
 
 
 def _in_parts(
-    function: Callable[..., Arrays], parts: int, operands: Operands, **others: Array
+    function: Callable[..., Arrays], parts: int, start: Arrays, operands: Operands, **others: Array
 ) -> Arrays:
-    """``function(operands, **others)``, with each part's results written in their place."""
+    """``function(operands, **others)``, with each part's results written over ``start``.
 
-    def span(name: str, whole: Array, number: Array) -> Span:
-        size = max(whole.shape[_HEAD_AXIS[name]] // parts, 1)
-        return Span(number * size, size, None)
+    An operand that is in ``start`` is read from there, so that its memory can serve for both.
+    """
 
-    def of_part(number: Array) -> Arrays:
+    def step(results: Arrays, number: Array) -> tuple[Arrays, None]:
+        def span(name: str, whole: Array) -> Span:
+            size = max(whole.shape[_HEAD_AXIS[name]] // parts, 1)
+            return Span(number * size, size, None)
+
         def part(arrays: Arrays) -> Arrays:
             return {
-                name: span(name, array, number).of(array, _HEAD_AXIS[name])
+                name: span(name, array).of(results.get(name, array), _HEAD_AXIS[name])
                 for name, array in arrays.items()
                 if name in _HEAD_AXIS and array is not None
             }
 
-        return function(operands._replace(**part(operands._asdict())), **part(others))
-
-    def step(results: Arrays, number: Array) -> tuple[Arrays, None]:
+        found = function(operands._replace(**part(operands._asdict())), **part(others))
         return {
-            name: span(name, results[name], number).replace(results[name], part, _HEAD_AXIS[name])
-            for name, part in of_part(number).items()
+            name: span(name, whole).replace(whole, found[name], _HEAD_AXIS[name])
+            for name, whole in results.items()
         }, None
 
-    def zeros(name: str, part: jax.ShapeDtypeStruct) -> Array:
-        shape = [n * parts if axis == _HEAD_AXIS[name] else n for axis, n in enumerate(part.shape)]
-        return cast(blockwise.zeros(operands, tuple(shape), *others.values()), part.dtype)
-
-    start = {name: zeros(name, t) for name, t in jax.eval_shape(of_part, jnp.int32(0)).items()}
     return lax.scan(step, start, jnp.arange(parts, dtype=jnp.int32))[0]

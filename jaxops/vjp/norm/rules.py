@@ -178,8 +178,8 @@ def _backward(
     if 0 in shape:  # An empty row has NaN statistics, which must not multiply its sums of 0.
         shared_axes = ()
 
-    on_gpu = call.request.device.is_gpu
-    if on_gpu and _sums_in_two_steps(element, layout):
+    device = call.request.device
+    if device.is_gpu and _sums_in_two_steps(element, layout):
         shared_axes = shared_axes[:1]
 
     count = math.prod(shape[axis] for axis in layout.reduced)
@@ -206,7 +206,8 @@ def _backward(
             {**operands, **statistics},
             {name: output_type(name) for name in types},
             recomputes_from=() if is_large_image else ("x",),
-            joins_sums=on_gpu and layout.is_per_image,
+            # Before Hopper XLA widens 16-bit arithmetic, and would then store a wide dx.
+            joins_sums=layout.is_per_image and (device.compute_capability or 0) >= 90,
             axes=layout.reduced,
             axis_names=layout.axis_names,
             group_size=layout.group_size,

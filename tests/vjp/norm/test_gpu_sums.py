@@ -13,13 +13,14 @@ from jaxops.vjp.norm import rules
 from tests.helpers import matrix_cell
 from tests.support.checks import ALL_CHECKS
 
+HOPPER_WITHOUT_KERNELS = Device("H100", is_gpu=True, compute_capability=90, compiles_mosaic=False)
 QUICK = ("values", "second_order", "vmap", "shard_map")
 
 
 @pytest.fixture(params=[1, 2**30], ids=["one step", "two steps"])
 def as_on_a_gpu(request, monkeypatch, quick_compile):
     for module in (rules, run):
-        monkeypatch.setattr(module, "target_device", lambda _: Device("A100", is_gpu=True))
+        monkeypatch.setattr(module, "target_device", lambda _: HOPPER_WITHOUT_KERNELS)
     monkeypatch.setattr(rules, "_SUMS_THAT_FILL_A_GPU", request.param)
     jax.clear_caches()
     yield
