@@ -18,7 +18,7 @@ class Packed:
     """Codes packed along the last axis, so that the batch axes keep their size and sharding.
 
     The first code of each byte is in its lowest bits. With ``across_rows``, a byte instead holds
-    one column of neighbouring rows, and ``data`` is a matrix.
+    one column of neighbouring rows.
     """
 
     data: Array
@@ -37,7 +37,7 @@ class Packed:
         if self.per_byte == 1:
             return self.data
         if self.across_rows:
-            codes = self.extract(self.data[:, None].astype(jnp.uint32), _rows(self.per_byte))
+            codes = self.extract(self.data[..., None, :].astype(jnp.uint32), _rows(self.per_byte))
             return codes.astype(bool if self.boolean else jnp.uint8).reshape(self.shape)
         codes = self.extract(self.data[..., None], np.arange(self.per_byte, dtype=np.uint8))
         codes = codes.reshape(*self.shape[:-1], self.data.shape[-1] * self.per_byte)
@@ -70,15 +70,22 @@ def pack(codes: Array, bits: int) -> Packed:
 def pack_for_cpu(codes: Array, bits: int) -> Packed:
     """``pack``, across rows if it can: a CPU joins whole vectors faster than the lanes of one.
 
-    No kernel reads that layout, and on a mesh a byte could span two shards.
+    No kernel reads that layout.
     """
-    per_byte, is_static = 8 // bits, not any(map(jax.export.is_symbolic_dim, codes.shape))
-    is_one_array = is_static and codes.size > 0 and mesh_of([codes]).size <= 1
-    if not (is_one_array and per_byte > 1 and math.prod(codes.shape[:-1]) % per_byte == 0):
+    per_byte = 8 // bits
+    if per_byte < 2 or not _can_regroup_rows(codes, per_byte):
         return pack(codes, bits)
-    grouped = codes.astype(jnp.uint32).reshape(-1, per_byte, codes.shape[-1])
-    data = (grouped << (_rows(per_byte) * bits)).sum(1, dtype=jnp.uint32).astype(jnp.uint8)
+    *batch, rows, width = codes.shape
+    grouped = codes.astype(jnp.uint32).reshape(*batch, rows // per_byte, per_byte, width)
+    data = (grouped << (_rows(per_byte) * bits)).sum(-2, dtype=jnp.uint32).astype(jnp.uint8)
     return Packed(data, codes.shape, per_byte, codes.dtype == jnp.bool_, across_rows=True)
+
+
+def _can_regroup_rows(codes: Array, per_byte: int) -> bool:
+    """No byte may span two shards, and ``jit`` may shard an array whose type names no mesh."""
+    if codes.ndim < 2 or any(map(jax.export.is_symbolic_dim, codes.shape)) or codes.size == 0:
+        return False
+    return mesh_of([codes]).size <= 1 and codes.shape[-2] % (per_byte * jax.device_count()) == 0
 
 
 def _rows(per_byte: int) -> np.ndarray:
