@@ -179,7 +179,10 @@ def _backward(
         shared_axes = ()
 
     device = call.request.device
-    if device.is_gpu and _sums_in_two_steps(element, layout):
+    # Older cards widen 16-bit arithmetic, and XLA stores wide terms for a joined or a whole sum.
+    from_hopper_on = (device.compute_capability or 0) >= 90
+    in_two_steps = _sums_in_two_steps(element, layout) if from_hopper_on else layout.is_per_image
+    if device.is_gpu and in_two_steps:
         shared_axes = shared_axes[:1]
 
     count = math.prod(shape[axis] for axis in layout.reduced)
@@ -206,8 +209,7 @@ def _backward(
             {**operands, **statistics},
             {name: output_type(name) for name in types},
             recomputes_from=() if is_large_image else ("x",),
-            # Before Hopper XLA widens 16-bit arithmetic, and would then store a wide dx.
-            joins_sums=layout.is_per_image and (device.compute_capability or 0) >= 90,
+            joins_sums=layout.is_per_image and from_hopper_on,
             axes=layout.reduced,
             axis_names=layout.axis_names,
             group_size=layout.group_size,
