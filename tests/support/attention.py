@@ -2,6 +2,10 @@
 
 import jax
 import numpy as np
+import pytest
+
+from tests.helpers import matrix_cell
+from tests.support.checks import ALL_CHECKS
 
 
 def visible_keys(shape, mask=None, is_causal=False, local_window_size=None, **lengths):
@@ -65,3 +69,9 @@ def draw(batch=2, queries=6, keys=6, heads=4, key_heads=2, features=8, dtype=np.
     rows, columns = (batch, queries, heads, features), (batch, keys, key_heads, features)
     shapes = rows, columns, columns, (1, heads, queries, keys), rows
     return [random.normal(size=shape).astype(dtype) for shape in shapes]
+
+
+def every_check(quick):
+    """Parametrises ``check`` by those that attention passes. The short suite takes ``quick``."""
+    names = [name for name in ALL_CHECKS if name != "explicit_feature_sharding"]
+    return pytest.mark.parametrize("check", [matrix_cell(n, id=n, quick=n in quick) for n in names])

@@ -38,9 +38,7 @@ class Settings(NamedTuple):
     scale: float
     window: Window
     block_size: int
-    block_scores: int | None = (
-        None  # If set, the heads go in parts with blocks of this many scores.
-    )
+    block_scores: int | None = None  # If set, heads go in parts that fill a block of this size.
     uses_cudnn: bool = False
     cudnn_is_named: bool = False  # The user asked for it, so it does not give way when sharded.
     averages_empty_rows: bool = False  # A row that sees no key gives the values' mean, as in Flax.

@@ -186,7 +186,7 @@ def _backward(
         shared_axes = shared_axes[:1]
 
     count = math.prod(shape[axis] for axis in layout.reduced)
-    # For these XLA stores nothing extra anyway, and hiding x would part dx from the next sum.
+    # For these XLA stores nothing extra anyway, and the guard would stop dx fusing with a sum.
     is_large_image = (
         layout.is_per_image and not jax.export.is_symbolic_dim(count) and count > _LARGE_IMAGE
     )

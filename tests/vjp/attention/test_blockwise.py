@@ -14,8 +14,8 @@ from jaxops._report.compiler import lower_for, peak_bytes, saved_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.core.record import OPS
-from tests.helpers import INF, NAN, assert_near, every_way, matrix_cell
-from tests.support.attention import both_passes, closed_form, draw
+from tests.helpers import INF, NAN, assert_near, every_way
+from tests.support.attention import both_passes, closed_form, draw, every_check
 from tests.support.checks import ALL_CHECKS
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -57,14 +57,7 @@ def test_any_lengths_and_masks(small_blocks, data, queries, keys, key_heads):
         assert_near(got, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        matrix_cell(name, id=name, quick=name in ("second_order", "shard_map", "vmap"))
-        for name in ALL_CHECKS
-        if name != "explicit_feature_sharding"
-    ],
-)
+@every_check(quick=("second_order", "shard_map", "vmap"))
 def test_transformations_of_the_loop(small_blocks, check):
     ALL_CHECKS[check](subject_for(OPS["dot_product_attention"], 1))
 

@@ -12,8 +12,8 @@ import jaxops
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS
-from tests.helpers import assert_near, matrix_cell
-from tests.support.attention import both_passes, closed_form, draw
+from tests.helpers import assert_near
+from tests.support.attention import both_passes, closed_form, draw, every_check
 from tests.support.checks import ALL_CHECKS
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -53,14 +53,7 @@ def test_each_head_gets_its_own_operands(one_head_at_a_time, data, key_heads):
         assert_near(*pair, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        matrix_cell(name, id=name, quick=name in ("second_order", "vmap", "auto_sharding"))
-        for name in ALL_CHECKS
-        if name != "explicit_feature_sharding"
-    ],
-)
+@every_check(quick=("second_order", "vmap", "auto_sharding"))
 def test_transformations(one_head_at_a_time, check):
     ALL_CHECKS[check](subject_for(OPS["dot_product_attention"], 0))
 
