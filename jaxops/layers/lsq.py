@@ -71,7 +71,7 @@ class LSQ:
     def export(self, x: Any, step: Any, zero_point: Any = None) -> Integers:
         """``x`` as integers, from the parameters of its quantiser. Channels are the last axis."""
         scale, offset = usable(self, jnp.asarray(step), zero_point)
-        if not np.all(np.isfinite(scale)) or np.isnan(np.asarray(x, np.float32)).any():
+        if not np.isfinite(np.asarray(scale)).all() or np.isnan(np.asarray(x, np.float32)).any():
             reject("LSQ.export", "x and step", "free of NaN", "a NaN, which has no code")
         dtype = np.int8 if self.signed else np.uint8
         values = codes(jnp.asarray(x), scale, offset, self.qmin, self.qmax)
