@@ -1,6 +1,7 @@
 """A language model's head and loss, with their gradients, a chunk of tokens at a time."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from jaxops.vjp.dense import products
 from jaxops.vjp.loss import entropy
 from jaxops.vjp.loss.chunks import Chunks
 from jaxops.vjp.loss.entropy import Scalar
-from jaxops.vjp.loss.plan import TOKENS_PER_SUM, Plan
+from jaxops.vjp.loss.plan import TOKENS_PER_SUM, Plan, Split
 
 _SCALARS = ("label_smoothing", "z_loss", "softcap", "temperature")
 
@@ -47,6 +48,7 @@ class Settings(NamedTuple):
     dtype: np.dtype | None
     for_lean: bool = False
     tokens_per_sum: int = TOKENS_PER_SUM
+    split: Split | None = None
 
     @property
     def gives_pair(self) -> bool:
@@ -103,7 +105,8 @@ def sweep(
     parameters = {name: getattr(operands, name) for name in ("bias", *_SCALARS)}
     parameters = jax.tree.map(lambda array: cast(array, wide), parameters)
     parameters["kernel"] = cast(kernel, narrow)
-    found = _on_each_device(run, plan, wanted, parameters, per_token)
+    divide = _in_groups if plan.groups else _on_each_device
+    found = divide(run, plan, wanted, parameters, per_token)
 
     losses = found["loss"][..., 0]
     loss = weights * _masked(weights, losses)
@@ -148,22 +151,65 @@ def _on_each_device(
     specs |= {"g_logits": per_class, "labels": per_class if is_float(per_token.labels) else rows}
     summed_over = dict.fromkeys(_SCALARS, token_axes + plan.classes)
     summed_over |= {"kernel": token_axes, "bias": token_axes, "hidden": plan.classes}
+    # Each device's term goes out along a new first axis. XLA can then scatter as it sums.
+    terms = {name: jax.P(axes, *specs[name]) for name, axes in summed_over.items() if axes}
 
     def on_one_device(parameters: Values, per_token: _Tokens) -> dict[str, Array]:
         found = _loop(run, plan, wanted, parameters, per_token)
-        return {name: lax.psum(part, summed_over.get(name, ())) for name, part in found.items()}
+        return {name: part[None] if name in terms else part for name, part in found.items()}
 
     mesh = mesh_of(jax.tree.leaves((parameters, per_token)))
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(
+        found = jax.shard_map(
             on_one_device,
             in_specs=(
                 {n: specs[n] for n in parameters},
                 _Tokens(rows, specs["labels"], rows, rows),
             ),
-            out_specs={name: specs[name] for name in _result_names(plan, wanted)},
+            out_specs={name: (specs | terms)[name] for name in _result_names(plan, wanted)},
             axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         )(parameters, per_token)
+        kernel = parameters["kernel"]
+        return {n: _summed(part, kernel, n) if n in terms else part for n, part in found.items()}
+
+
+def _in_groups(
+    run: Runner, plan: Plan, wanted: tuple[str, ...], parameters: Values, per_token: _Tokens
+) -> dict[str, Array]:
+    """For Auto axes, which may split the tokens or the classes, and XLA alone knows which.
+
+    Each group of tokens has its own sums. So if the tokens are split, the gradients are summed
+    across devices once, after the loop. If the classes are, the kernel stays where it is.
+    """
+    shape, groups = per_token.hidden.shape[:-1], plan.groups
+    cut = [size for count, n in zip(groups, shape, strict=True) for size in (count, n // count)]
+    order = [*range(0, len(cut), 2), *range(1, len(cut), 2), len(cut)]
+
+    def grouped(array: Array) -> Array:
+        array = array.reshape(*cut, array.shape[-1]).transpose(order)
+        return array.reshape(math.prod(groups), *array.shape[len(groups) :])
+
+    def joined(array: Array) -> Array:
+        array = array.reshape(*groups, *array.shape[1:]).transpose(np.argsort(order).tolist())
+        return array.reshape(*shape, array.shape[-1])
+
+    # Rows that are split among devices are gathered before the loop, and not in every step.
+    mesh = mesh_of(jax.tree.leaves((parameters, per_token)))
+    whole_rows = jax.NamedSharding(mesh, jax.P(None, jax.P.UNCONSTRAINED))
+    kernel = lax.with_sharding_constraint(parameters["kernel"], whole_rows)
+    shared = {**parameters, "kernel": kernel}
+    loop = functools.partial(_loop, run, plan._replace(classes=()), wanted, shared)
+    found = jax.vmap(loop)(jax.tree.map(grouped, per_token))
+    return {
+        name: _summed(part, kernel, name) if name in parameters else joined(part)
+        for name, part in found.items()
+    }
+
+
+def _summed(terms: Array, kernel: Array, name: str) -> Array:
+    """A sum across devices. That of a bfloat16 factor's gradient is in bfloat16, as in JAX."""
+    is_narrow = name in ("kernel", "hidden") and kernel.dtype == jnp.bfloat16
+    return cast(lax.reduce_sum(cast(terms, kernel.dtype) if is_narrow else terms, [0]), terms.dtype)
 
 
 def _result_names(plan: Plan, wanted: tuple[str, ...]) -> set[str]:

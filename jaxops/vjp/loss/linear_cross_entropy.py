@@ -103,7 +103,8 @@ def _run(
     specs: dict[str, Any] = {} if call is None else {name: call.spec(name) for name in call.wanted}
     on_gpu = call is not None and call.request.device.is_gpu
     tokens_per_sum = settings.tokens_per_sum if on_gpu else 0
-    plan = make_plan(*operands[:3], settings.chunk_size, "kernel" in specs, tokens_per_sum)
+    sizes = settings.chunk_size, "kernel" in specs, tokens_per_sum
+    plan = make_plan(*operands[:3], *sizes, settings.split)
     if plan.defers_kernel_gradient:
         factors: Any = plan.explicit_spec(per_class=True), plan.explicit_spec()
         specs["kernel"] = KernelFactors(*factors)

@@ -15,14 +15,25 @@ _TOKENS_PER_READ = 256  # A product over fewer tokens spends its time reading th
 TOKENS_PER_SUM, _LARGE_HEAD = 2048, 2**28
 
 
+class Split(NamedTuple):
+    """The mesh axes that split each token axis of the logits, and those that split the classes."""
+
+    tokens: Spec
+    classes: tuple[str, ...]
+
+
 class Plan(NamedTuple):
-    """Where ``tokens`` and ``classes`` name mesh axes, each device loops over its own share."""
+    """Where ``tokens`` and ``classes`` name mesh axes, each device loops over its own share.
+
+    Where that is unknown, each token axis is cut into so many ``groups``, and XLA shards those.
+    """
 
     tokens: Spec
     classes: tuple[str, ...]
     explicit_axes: tuple[str, ...]
     chunk_size: int
     defers_kernel_gradient: bool  # Its two factors are returned, since they are smaller.
+    groups: tuple[int, ...] = ()
 
     def spec(self, per_class: bool = False) -> jax.P:
         """Of an array that has the token axes, and then one of features or of classes."""
@@ -40,31 +51,40 @@ def make_plan(
     chunk_size: int | None,
     trains_kernel: bool,
     tokens_per_sum: int,
+    split: Split | None,
 ) -> Plan:
-    """``tokens_per_sum`` is the chunk that a large head should reach, and 0 on a CPU."""
+    """``tokens_per_sum`` is the chunk that a large head should reach, and 0 on a CPU.
+
+    A ``split`` covers the mesh's Auto axes too, of which the types tell nothing.
+    """
     mesh, tokens = mesh_of([hidden, kernel, labels]), explicit_spec(hidden)[:-1]
     class_axes = axis_names([free_entry(explicit_spec(kernel)[1], tokens)])
+    tokens, class_axes = split or (tokens, class_axes)
+    is_unknown = split is None and _devices(mesh, mesh.auto_axes) > 1
     width, classes = kernel.shape[0], kernel.shape[1] // _devices(mesh, class_axes)
     plan = Plan(tokens, class_axes, mesh.explicit_axes, _TOKENS_PER_READ, False)
     if any(map(jax.export.is_symbolic_dim, hidden.shape + kernel.shape)):
         return plan._replace(chunk_size=chunk_size or _TOKENS_PER_READ)
 
-    spread = _over_auto_axes(mesh, tokens, hidden.shape)
+    spread = _over_auto_axes(mesh, tokens, hidden.shape) if is_unknown else tokens
     everything = math.prod(hidden.shape[:-1])
     count = everything // _devices(mesh, axis_names(spread))
     has_few_tokens = count * (width + classes) < 2 * width * classes
     plan = plan._replace(defers_kernel_gradient=trains_kernel and has_few_tokens)
-    # Auto sharding is unknown here, and XLA would communicate in every step of a loop. So either
-    # there is no loop, or each device takes a whole kernel and its own tokens.
     loop_pays = not has_few_tokens if trains_kernel else 2 * count > width
-    if _devices(mesh, mesh.auto_axes) > 1 and not loop_pays and chunk_size is None:
-        return plan._replace(chunk_size=max(everything, 1))
+    if is_unknown and not loop_pays and chunk_size is None:
+        # XLA may leave the kernel where it is, unless one axis splits both it and the tokens.
+        is_gathered = not set(axis_names(explicit_spec(kernel))).isdisjoint(axis_names(tokens))
+        groups = () if is_gathered else (1,) * len(tokens)
+        return plan._replace(chunk_size=max(everything, 1), groups=groups)
+    if is_unknown:
+        plan = plan._replace(groups=tuple(_devices(mesh, axis_names([each])) for each in spread))
     if chunk_size is None:
         adds = trains_kernel and not has_few_tokens
         size = _chunk(count, width, classes, adds, tokens_per_sum)
-        return plan._replace(tokens=spread, chunk_size=size)
+        return plan._replace(chunk_size=size)
     share = chunk_size // _devices(mesh, axis_names(spread))
-    return plan._replace(tokens=spread, chunk_size=max(share, 1))
+    return plan._replace(chunk_size=max(share, 1))
 
 
 def _chunk(tokens: int, width: int, classes: int, adds_to_kernel: bool, tokens_per_sum: int) -> int:
