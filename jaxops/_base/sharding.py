@@ -75,6 +75,11 @@ def mesh_of(arrays: Iterable[Any]) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
+def is_partitioned(mesh: Any) -> bool:
+    """Whether XLA splits a program among devices, and so adds communication of its own."""
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
 def varying_axes(arrays: Iterable[Any]) -> frozenset[Any]:
     """The ``shard_map`` axes along which any of ``arrays`` differs between devices."""
     return frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxops._base.checks import as_operand, check_known, check_real, reject
 from jaxops._base.dtypes import cast, standard_promotion, widen
 from jaxops._base.options import check_choice, parse_implementation, preferences
-from jaxops._base.sharding import mesh_of
+from jaxops._base.sharding import is_partitioned, mesh_of
 from jaxops._dispatch.backends import runs_on
 from jaxops._dispatch.choice import Request
 from jaxops._dispatch.devices import Device, target_device
@@ -118,8 +118,7 @@ def attend(
 
 def _block_scores(device: Device, operands: Operands) -> int | None:
     """None where devices may share the heads, since a loop over those would gather them."""
-    mesh = mesh_of(operands[:3])
-    if mesh.size > 1 or (mesh.empty and device.is_gpu and jax.device_count() > 1):
+    if is_partitioned(mesh_of(operands[:3])):
         return None
     return _GPU_SCORES if device.is_gpu else _CPU_SCORES
 
