@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from jaxops._lean.api import lean
     from jaxops._report.api import compare, report
     from jaxops._report.fit import fit
+    from jaxops._report.plan import PlanSummary as PlanSummary
+    from jaxops._report.plan import RemainingArrays as RemainingArrays
     from jaxops._report.results import Comparison as Comparison
     from jaxops._report.results import Report as Report
     from jaxops._report.saved import SavedArrays as SavedArrays
@@ -54,6 +56,8 @@ _IMPORTED_ON_FIRST_USE = {
     "report": "jaxops._report.api",
     "Comparison": "jaxops._report.results",
     "Report": "jaxops._report.results",
+    "PlanSummary": "jaxops._report.plan",
+    "RemainingArrays": "jaxops._report.plan",
     "SavedArrays": "jaxops._report.saved",
     "Integers": "jaxops.layers.lsq",
     "LSQ": "jaxops.layers.lsq",

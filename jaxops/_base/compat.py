@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -36,6 +37,7 @@ _MODULE_OF = {
     "backward_pass": f"{_INTERPRETERS}.ad",
     "batch_jaxpr2": "jax._src.interpreters.batching",
     "canonicalize_precision": "jax._src.lax.lax",
+    "cache": "jax._src.util",
     "close_jaxpr": f"{_INTERPRETERS}.partial_eval",
     "convert_constvars_jaxpr": f"{_INTERPRETERS}.partial_eval",
     "jaxpr_as_fun": "jax.extend.core",
@@ -262,6 +264,11 @@ def opened(program: Any) -> tuple[Any, Any]:
     return program.jaxpr if is_wrapper else program, getattr(program, "consts", ())
 
 
+def as_closed(body: Any) -> Any:
+    """Before JAX 0.11, some primitives hold a closed jaxpr and some an open one."""
+    return body if hasattr(body, "consts") else closed(body, ())
+
+
 def with_constants_as_inputs(program: Any) -> tuple[Any, list[Any]]:
     """A closed jaxpr that takes its constants first, and those constants."""
     jaxpr, constants = opened(program)
@@ -287,22 +294,56 @@ def scan_counts(equation: Any) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
-def source_within(equation: Any, caller: Any) -> Any:
+def source_within(source: Any, caller: Any, keeps_lines: bool) -> Any:
     """Where an equation comes from, once it is inlined into a call that came from ``caller``."""
-    source = equation.source_info
     if caller is None:
         return source
-    # A jit is traced once, so the lines that it recalls may be those of another call.
-    return caller.replace(name_stack=caller.name_stack + source.name_stack)
+    scopes = caller.name_stack + source.name_stack
+    return (source if keeps_lines else caller).replace(name_stack=scopes)
+
+
+def no_source() -> Any:
+    from jax.extend import source_info_util
+
+    return source_info_util.new_source_info()
+
+
+def is_staging(trace: Any) -> bool:
+    return type(trace).__name__ == "DynamicJaxprTrace"
+
+
+def is_mapping(trace: Any) -> bool:
+    return type(trace).__name__ == "BatchTrace"
+
+
+def differentiated(trace: Any, operands: Any) -> tuple[int, ...] | None:
+    """The positions of the operands that have a tangent, if this is a trace that differentiates."""
+    if type(trace).__name__ not in ("JVPTrace", "LinearizeTrace"):
+        return None
+    tangents = (trace.to_primal_tangent_pair(operand)[1] for operand in operands)
+    return tuple(i for i, t in enumerate(tangents) if not isinstance(t, jax.interpreters.ad.Zero))
+
+
+def primal_of(trace: Any, value: Any) -> Any:
+    return trace.to_primal_tangent_pair(value)[0]
+
+
+def checks_key_reuse() -> bool:
+    return jax.config.jax_debug_key_reuse  # type: ignore[attr-defined]
+
+
+def under_source(source: Any) -> Any:
+    """A context in which new equations have these lines, and these scopes too."""
+    from jax.extend import source_info_util
+
+    scopes = source_info_util.current_name_stack() + source.name_stack
+    return source_info_util.user_context(source.traceback, name_stack=scopes)
 
 
 def bind(equation: Any, source: Any, *operands: Any) -> list[Any]:
     """Run an equation again, under the user's lines and scopes."""
-    from jax.extend import source_info_util
-
     primitive = equation.primitive
-    scopes = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=scopes), equation.ctx.manager:
+    with under_source(source), equation.ctx.manager:
         out = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return out if primitive.multiple_results else [out]
 
@@ -371,6 +412,10 @@ def scopes(equation: Any, source: Any = None) -> list[str]:
 def origin(traced: Any) -> tuple[str, str]:
     """The name and the file of the function behind a jaxpr, or behind a custom JVP's rule."""
     return traced.debug_info.func_name, traced.debug_info.func_filename or ""
+
+
+def is_jax_s_own(traced: Any) -> bool:
+    return origin(traced)[1].startswith(os.path.dirname(jax.__file__) + os.sep)
 
 
 def is_checkpoint(equation: Any) -> bool:

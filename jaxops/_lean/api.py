@@ -12,9 +12,9 @@ import jax
 from jaxops._base import compat
 from jaxops._base.checks import reject
 from jaxops._base.public import public
-from jaxops._lean.call import lean_call
-from jaxops._lean.choice import Region
 from jaxops._lean.outer_modules import CannotUndoError, OuterModules
+from jaxops._lean.plan import Request
+from jaxops._lean.primitive import lean_call
 from jaxops._lean.tracing import call_as_jaxpr
 
 Arguments = ParamSpec("Arguments")
@@ -58,7 +58,7 @@ def lean(fn: Any = None, *, recompute: float = 0.0) -> Any:
         reject("lean", "fn", "a function (recompute is a keyword)", repr(fn), TypeError)
 
     def evaluate(jaxpr: Any, *operands: Any) -> Any:
-        return lean_call(jaxpr, Region(share), *operands)
+        return lean_call(jaxpr, Request(share), *operands)
 
     @functools.wraps(fn, updated=())
     def lean_fn(*args: Any, **kwargs: Any) -> Any:

@@ -1,71 +1,97 @@
-"""Gives the body of each scan, branch, ``shard_map`` and sharded ``jit`` a choice of its own."""
+"""Offers each plan on a body's frontier to the graph around it, as an option for that step."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 
 from jaxops._base import compat
-from jaxops._lean.choice import Region
-from jaxops._lean.graph import Graph, Step, Value, dependents
+from jaxops._base.options import preferences, preferring
+from jaxops._lean.emit.bodies import as_if_inside, with_plans
+from jaxops._lean.graph.graph import Operation, Step, Value
+from jaxops._lean.graph.joint import Joint
+from jaxops._lean.graph.rules import Kind, Rule, iterations
+from jaxops._lean.plan import Option, Plan, Region
+from jaxops._lean.search.obstacles import activations
 
-LeanCall = Callable[..., Sequence[Any]]
-_SCOPE = "lean_body"
-
-
-def make_lean(graph: Graph, region: Region, lean_call: LeanCall) -> None:
-    results = (v for step in graph.steps if not step.is_fusible for v in step.outputs)
-    computed = dependents(graph.steps, [*(graph.inputs[i] for i in region.charged), *results])
-    for step in graph.steps:
-        if step.name in ("scan", "cond", "shard_map", "jit") and not _is_ours(step):
-            inner = _inner_region(step, region, computed)
-            step.run = functools.partial(_run, step, inner, lean_call)
+Planner = Callable[[Joint, Region], list[Plan]]
 
 
-def is_nested(step: Step) -> bool:
-    """Whether a step of a gradient came from a body, which has spent its own share."""
-    return _SCOPE in compat.scopes(step.equation)
+def body_options(plain: Joint, region: Region, planner: Planner) -> Iterator[Option]:
+    from_data = activations(plain.graph, region)
+    known: dict[Hashable, list[list[Plan]]] = {}  # Calls of one jitted block share their plans.
+    for step in plain.graph.steps:
+        if not step.rule.plans_bodies or _is_in_our_op(step):
+            continue
+        if plain.with_tangents.isdisjoint(step.outputs):
+            continue
+        argnums, freed = _argnums(step, plain.with_tangents), _freed(step, from_data)
+        chosen = step.operation.preferences.within(preferences())
+        key = step.operation.signature, argnums, freed, chosen
+        if key not in known:
+            find = functools.partial(_frontiers, step, plain, region, argnums, freed, planner)
+            with preferring(chosen):
+                known[key] = as_if_inside(step, find)
+        yield from _options(step, known[key], key)
 
 
-def _is_ours(step: Step) -> bool:
+def _is_in_our_op(step: Step) -> bool:
     return any(scope.startswith("jaxops.") for scope in compat.scopes(step.equation))
 
 
-def _inner_region(step: Step, outer: Region, computed: set[Value]) -> Region:
-    operands = step.inputs[1:] if step.name == "cond" else step.inputs
-    charged = {index for index, value in enumerate(operands) if value in computed}
-    preferences = step.preferences.within(outer.preferences)
-    if step.name != "scan":
-        return Region(outer.recompute, 1, frozenset(charged), preferences)
-    constants, carried = compat.scan_counts(step.equation)
-    charged = charged - {*range(constants)} | {*range(constants, constants + carried)}
-    return Region(outer.recompute, max(step.params["length"], 1), frozenset(charged), preferences)
+def _carries(step: Step) -> range:
+    """Their positions among the operands. Among the results they come first."""
+    constants, carried = compat.scan_counts(step.equation) if step.rule.is_loop else (0, 0)
+    return range(constants, constants + carried)
 
 
-def _run(step: Step, region: Region, lean_call: LeanCall, *operands: Any) -> Sequence[Any]:
-    equation, params = step.equation, step.params
+def _argnums(step: Step, with_tangents: set[Value]) -> tuple[int, ...]:
+    """A carry has a tangent if any iteration gives it one."""
+    found = {i for i, v in enumerate(step.operands_of(step.bodies[0])) if v in with_tangents}
+    found |= {i for i, v in zip(_carries(step), step.outputs, strict=False) if v in with_tangents}
+    return tuple(sorted(found))
 
-    def made(body: Any) -> Any:
-        with equation.ctx.manager:
-            return jax.make_jaxpr(functools.partial(lean_call, body, region))(*body.in_avals)
 
-    with jax.named_scope(_SCOPE):
-        if step.name == "shard_map":
-            body = functools.partial(lean_call, compat.close_jaxpr(params["jaxpr"]), region)
-            with equation.ctx.manager:
-                return jax.shard_map(
-                    lambda *shards: tuple(body(*shards)),
-                    mesh=params["mesh"],
-                    in_specs=tuple(params["in_specs"]),
-                    out_specs=tuple(params["out_specs"]),
-                    axis_names=params["newly_manual_axes"],
-                    check_vma=params["check_vma"],
-                )(*operands)
-        if step.name == "cond":
-            changed = {"branches": tuple(map(made, params["branches"]))}
-        else:
-            changed = {"jaxpr": made(params["jaxpr"])}
-        return compat.bind(
-            equation.replace(params={**params, **changed}), equation.source_info, *operands
+def _freed(step: Step, from_data: set[Value]) -> frozenset[int]:
+    """The body's inputs that stay in memory only if it saves them."""
+    operands, carries = step.operands_of(step.bodies[0]), _carries(step)
+    computed = (i for i, value in enumerate(operands) if value in from_data and i >= carries.stop)
+    return frozenset([*carries, *computed])
+
+
+def _frontiers(
+    step: Step,
+    outer: Joint,
+    region: Region,
+    argnums: tuple[int, ...],
+    freed: frozenset[int],
+    planner: Planner,
+) -> list[list[Plan]]:
+    """One for each body. Any of them may spend the whole allowance, and the parent chooses."""
+    target, count = region.target, max(iterations(step.equation), 1)
+    if step.rule.is_per_shard:
+        target = dataclasses.replace(target, mesh=jax.sharding.get_abstract_mesh())
+    budget = None if region.budget is None else region.budget / count
+    inner = Region(target, budget, region.plain_flops, count, freed)
+    return [planner(Joint(body, argnums, outer.derivatives), inner) for body in step.bodies]
+
+
+def _options(step: Step, frontiers: Sequence[list[Plan]], alike: Hashable) -> Iterator[Option]:
+    """For each amount of work, every branch takes its best plan within that."""
+    for flops in sorted({plan.flops for plans in frontiers for plan in plans}):
+        chosen = tuple([p for p in plans if p.flops <= flops][-1] for plans in frontiers)
+        if all(plan.changes_nothing for plan in chosen):
+            continue
+        gains = (plans[0].score - plan.score for plans, plan in zip(frontiers, chosen, strict=True))
+        source = step.operation.source
+        operation = Operation(step.name, Rule(), Kind.OPAQUE, signature=chosen, source=source)
+        yield Option(
+            Step(operation, step.inputs, step.outputs),
+            functools.partial(with_plans, step, chosen),
+            step.name,
+            flops * chosen[0].region.iterations,
+            max(sum(gains), 1),
+            alike,
+            chosen,
         )

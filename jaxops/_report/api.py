@@ -21,7 +21,7 @@ def report(
     """What ``fn`` saves for its backward pass, for which lines, and its gradient's compiled peak.
 
     Nothing is run or allocated. The result prints as a table, and has ``saved_bytes``,
-    ``temp_bytes``, ``flops``, ``arrays``, ``plot()`` and ``remedies()``.
+    ``temp_bytes``, ``flops``, ``arrays``, ``plan``, ``plot()`` and ``remedies()``.
 
     Args:
         fn: any differentiable function with a scalar result, with or without jaxops in it.

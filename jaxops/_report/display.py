@@ -19,6 +19,10 @@ def size_text(size: float) -> str:
     return f"{size / scale:.{1 if scale > 1 else 0}f} {name}"
 
 
+def type_text(dtype: Any, shape: tuple[int, ...]) -> str:
+    return f"{dtype}[{','.join(map(str, shape))}]"
+
+
 class Shown:
     """Shows as some lines of text, then a table."""
 

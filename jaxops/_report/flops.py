@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from jaxops._lean.added_steps import IDLE_LOOP
+from jaxops._lean.emit.storage import IDLE_LOOP
 from jaxops._report.compiler import compile_for, lower_for
 
 

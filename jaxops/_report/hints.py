@@ -5,13 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
 from jaxops._base import compat
 from jaxops._base.shapes import Shape
-from jaxops._lean import rewrites
-from jaxops._lean.graph import Value, from_jaxpr
-from jaxops._lean.primitives import Kind
+from jaxops._lean.cost.target import Target
+from jaxops._lean.graph.graph import Graph, Value
+from jaxops._lean.graph.jaxprs import from_jaxpr
+from jaxops._lean.graph.rules import Kind, iterations
+from jaxops._lean.graph.sharding import mesh_in
+from jaxops._lean.options.replacements import matches
+from jaxops._lean.plan import Option
 from jaxops._report.sites import KEEP_BITS, LEANER, Site
 
 _ENCLOSING = ("linear_cross_entropy", "dot_product_attention")
@@ -33,18 +36,20 @@ def shape_hints(program: Any) -> dict[tuple[Shape, bool], str]:
     These are attention's scores and a head's logits. A shape that any other array has is left out.
     """
     found: dict[tuple[Shape, bool], set[str | None]] = {}
-    for key, op in _shapes(program, ()):
+    graph = from_jaxpr(program)
+    for key, op in _shapes(graph, Target.current(mesh_in(graph)), ()):
         found.setdefault(key, set()).add(op)
     return {key: op for key, ops in found.items() if len(ops) == 1 and (op := ops.pop())}
 
 
-def _shapes(program: Any, stacked: Shape) -> Iterator[tuple[tuple[Shape, bool], str | None]]:
-    graph = from_jaxpr(program)
+def _shapes(
+    graph: Graph, target: Target, stacked: Shape
+) -> Iterator[tuple[tuple[Shape, bool], str | None]]:
     inner: dict[Value, str] = {}
-    for match in rewrites.matches(graph):
-        size = max((value.size for value in match.inner), default=0)
-        if match.op in _ENCLOSING and not _saves_as_much(match, size):
-            inner |= {value: match.op for value in match.inner if value.size == size}
+    for option, avoided in matches(graph, target):
+        size = max((value.size for value in avoided), default=0)
+        if option.name in _ENCLOSING and not _saves_as_much(option, size):
+            inner |= {value: option.name for value in avoided if value.size == size}
     for step in graph.steps:
         for value in step.outputs:
             shape = *stacked, *value.shape
@@ -53,15 +58,15 @@ def _shapes(program: Any, stacked: Shape) -> Iterator[tuple[tuple[Shape, bool], 
             elif step.kind is not Kind.VIEW:
                 yield (shape, value.has_dtype(jnp.inexact)), None
         if step.name in ("scan", "cond", "jit") or compat.is_checkpoint(step.equation):
-            length = (step.params["length"],) if step.name == "scan" else ()
-            for body in jaxprs_in_params(step.params):
-                yield from _shapes(compat.close_jaxpr(body), stacked + length)
+            length = (iterations(step.equation),) if step.rule.is_loop else ()
+            for body in step.bodies:
+                yield from _shapes(body, target, stacked + length)
 
 
-def _saves_as_much(match: rewrites.Match, size: int) -> bool:
+def _saves_as_much(option: Option, size: int) -> bool:
     """With few tokens, the head saves the logits' gradient or the kernel's in their place."""
-    if match.op != "linear_cross_entropy":
+    if option.name != "linear_cross_entropy":
         return False
-    types = [value.aval for value in match.step.inputs]
-    saved = jax.eval_shape(lambda *args: jax.vjp(match.step.run, *args)[1], *types)
+    types = [value.aval for value in option.step.inputs]
+    saved = jax.eval_shape(lambda *args: jax.vjp(option.function, *args)[1], *types)
     return any(leaf.size >= size for leaf in jax.tree.leaves(saved))

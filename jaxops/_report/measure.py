@@ -11,9 +11,11 @@ import jax
 
 from jaxops._base import compat
 from jaxops._lean.api import lean
-from jaxops._lean.primitives import product_flops
+from jaxops._lean.graph.rules import product_flops
+from jaxops._lean.plans import listening
 from jaxops._report import compiler, cudnn
 from jaxops._report.flops import count_flops
+from jaxops._report.plan import summarise
 from jaxops._report.results import Report, variable_name
 from jaxops._report.saved import saved_arrays
 from jaxops._report.step import GradientStep
@@ -40,7 +42,8 @@ def measure(step: GradientStep) -> Report:
         # An optimiser needs each gradient where its parameter is.
         placed = None if mesh is None else (None, jax.tree.map(compiler.named_sharding, trained))
         gradient = jax.jit(jax.value_and_grad(step.loss, has_aux=True), out_shardings=placed)
-        traced = gradient.trace(trained, others)
+        with listening() as plans:
+            traced = gradient.trace(trained, others)
         lowered, stood_in = (
             (traced.lower(), False) if has_card else cudnn.lower_with_stand_in(traced)
         )
@@ -64,6 +67,7 @@ def measure(step: GradientStep) -> Report:
         tuple(text for text, applies in caveats.items() if applies),
         live_product_flops(traced),
         None if target in ("cpu", "tpu") else _moved_bytes(compiled),
+        summarise(plans.values()),
         lambda: _remedies(step),
     )
 

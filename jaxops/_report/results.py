@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxops._base.public import public
-from jaxops._report.display import Shown, axes_or_new, plot_bars, size_text, unit_of
+from jaxops._report.display import Shown, axes_or_new, plot_bars, size_text, type_text, unit_of
+from jaxops._report.plan import PlanSummary
 from jaxops._report.saved import SavedArrays
 
 _SHOWN = 15  # rows in a table or a plot; the report's attributes have them all
 
 
 def _type(row: SavedArrays) -> str:
-    return f"{row.dtype}[{','.join(map(str, row.shape))}]"
+    return type_text(row.dtype, row.shape)
 
 
 def array_text(row: SavedArrays) -> str:
@@ -42,6 +43,7 @@ class Report(Shown):
         product_flops: those of the step's matrix products and convolutions, on all devices.
         moved_bytes: what its launches read and write on a GPU. It is None on a CPU, or if a branch
             or a loop's length is unknown.
+        plan: what ``lean`` did and what it left. It is None without ``lean``.
     """
 
     name: str
@@ -54,6 +56,7 @@ class Report(Shown):
     caveats: tuple[str, ...]
     product_flops: int = 0
     moved_bytes: int | None = None
+    plan: PlanSummary | None = None
     _lean_variants: Callable[[], Mapping[str, "Report"]] | None = field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,7 +85,8 @@ class Report(Shown):
             f"Peak:  {size_text(self.temp_bytes)}, or {total} with arguments and results",
             f"FLOPs: {_flops(self.flops)}",
             *self.caveats,
-            "To find what lowers the peak, call remedies().",
+            "To find what lowers the peak, call remedies()."
+            + " To see what lean did, print its plan." * (self.plan is not None),
         ]
 
     def _columns(self) -> dict[str, list[str]]:

@@ -12,7 +12,8 @@ from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jaxops._base import compat
 from jaxops._base.public import public
-from jaxops._lean.added_steps import SCOPE
+from jaxops._lean.emit.storage import IDLE_LOOP
+from jaxops._lean.graph.rules import rule_of
 from jaxops._report.hints import op_hint, shape_hints
 from jaxops._report.sites import Site, site_of, sites
 
@@ -36,7 +37,7 @@ def _readers(jaxpr: Any, known: Mapping[Any, Site]) -> list[list[Site]]:
     found: dict[Any, list[Site]] = collections.defaultdict(list)
     for equation in reversed(jaxpr.eqns):
         pairs: Any = _operand_readers(equation, known)
-        if _is_added(equation):
+        if _is_barrier(equation):
             pairs = zip(equation.invars, (found[v] for v in equation.outvars), strict=False)
         for variable, readers in pairs:
             if not isinstance(variable, Literal):
@@ -44,9 +45,9 @@ def _readers(jaxpr: Any, known: Mapping[Any, Site]) -> list[list[Site]]:
     return [found[variable] for variable in jaxpr.invars]
 
 
-def _is_added(equation: Any) -> bool:
-    """Whether ``lean`` put it between a saved array and the ops that read it."""
-    return SCOPE in compat.scopes(equation)
+def _is_barrier(equation: Any) -> bool:
+    """Whether it only hands each operand on, to the ops that read it."""
+    return rule_of(equation).is_barrier or equation.params.get("name") == IDLE_LOOP
 
 
 def _makers(jaxpr: Any, known: Mapping[Any, Site]) -> list[Site | None]:

@@ -17,7 +17,15 @@ from jaxops.testing import check_op
 # Format 1 pickled this: an NNX model with its input and output, every public function and class by
 # name, and what nnx.export and compare return.
 STORED = Path(__file__).parent.parent / "stored" / "format1.pickle"
-RETURNED = ("Comparison", "Integers", "LSQ", "Report", "SavedArrays")
+RETURNED = (
+    "Comparison",
+    "Integers",
+    "LSQ",
+    "PlanSummary",
+    "RemainingArrays",
+    "Report",
+    "SavedArrays",
+)
 
 
 def public_name(path):

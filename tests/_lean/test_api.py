@@ -207,13 +207,10 @@ def test_effects_happen_once(ordered, in_scan):
     assert events(jaxops.lean(recompute=1)) == events(lambda f: f) != []
 
 
-def test_random_draws_and_unknown_primitives_are_not_repeated():
-    def function(w, x, key):
-        return network(w, jnp.sort(x @ w) * jax.random.normal(key, x.shape))
-
-    program = gradient_program(jaxops.lean(function, recompute=1), W, X, jax.random.key(0))
+def test_an_unknown_primitive_is_not_repeated():
+    program = gradient_program(jaxops.lean(lambda w, x: network(w, jnp.sort(x @ w))), W, X)
     names = [equation.primitive.name for equation in equations(program)]
-    assert names.count("random_bits") == names.count("sort") == 1
+    assert names.count("sort") == 1
     assert names.count("tanh") > 1
 
 

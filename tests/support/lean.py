@@ -11,7 +11,8 @@ import pytest
 
 import jaxops
 from jaxops._base import compat
-from jaxops._lean import call
+from jaxops._lean import pipeline
+from jaxops._lean.search import selection
 
 # These will be JAX's defaults. An older JAX lacks some.
 FLAGS = "jax_scan3", "jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"
@@ -84,6 +85,18 @@ def ops_in(function, *args, recompute=0.0):
 
 @contextlib.contextmanager
 def taking_plan(position):
-    """Take the plan at ``position``, whatever its peak. A small function would keep JAX's own."""
-    with mock.patch.object(call, "best", lambda plans, _: plans[position % len(plans)]):
+    """Take the candidate at ``position``, whatever its peak, and drop no option.
+
+    A small function would keep JAX's own plan. At -1 are the most options, with the most repeats.
+    """
+
+    def frontier(plans):
+        ranked = sorted(plans, key=lambda plan: (len(plan.options), plan.fates is not None))
+        free = [plan for plan in ranked if not plan.flops]
+        return [plans[0], free[position % len(free)], ranked[position % len(ranked)]]
+
+    with (
+        mock.patch.object(pipeline, "frontier", frontier),
+        mock.patch.object(selection, "_without_harm", lambda taken, *_: taken),
+    ):
         yield

@@ -128,7 +128,10 @@ def _by_platform(
 ) -> Array:
     """``general(*operands)``, unless a CPU has a better way to this result. A GPU keeps cuDNN."""
     geometry, channel, rank = settings.geometry, settings.channel_axis, len(settings.geometry)
-    form = conv_cpu.forms(geometry, settings.groups, x_shape[channel]).get(result)
+    # The operands are x or the cotangent, then the kernel; for its gradient, the cotangent and x.
+    kernel_features = operands[1].shape[-1 if settings.channels_last else 0]
+    features = operands[0].shape[channel] if result == "kernel" else kernel_features
+    form = conv_cpu.forms(geometry, settings.groups, x_shape[channel], features).get(result)
     empty = 0 in (*x_shape, *operands[1].shape, *(side.outputs for side in geometry))
     if form is None or empty or not is_float(operands[0]):
         return general(*operands)

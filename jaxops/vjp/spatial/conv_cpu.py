@@ -19,7 +19,7 @@ from jaxops.vjp.dense import products
 from jaxops.vjp.spatial.argmax import digits, within_windows
 
 _MOST_TAPS = 64  # A depthwise forward pass is unrolled over them.
-_MOST_PATCH_ELEMENTS = 32  # A pixel's patch is then no larger than a typical layer's output.
+_MOST_PATCH_ELEMENTS = 32  # With more, XLA's own form is as fast.
 
 
 def _padded(x: Array, geometry: Geometry) -> Array:
@@ -49,7 +49,7 @@ def _spread(g: Array, geometry: Geometry) -> tuple[Array, Geometry]:
 
 def _depthwise(geometry: Geometry, x: Array, kernel: Array) -> Array:
     weights = widen(kernel).reshape(-1, kernel.shape[-1])
-    taps = _taps(_per_feature(x, kernel.shape[-1]), geometry)
+    taps = (_per_feature(tap, kernel.shape[-1]) for tap in _taps(x, geometry))
     terms = (widen(tap) * weights[number] for number, tap in enumerate(taps))
     return cast(functools.reduce(operator.add, terms), x.dtype)
 
@@ -58,17 +58,16 @@ def _per_feature(x: Array, features: int) -> Array:
     return x if x.shape[-1] == features else jnp.repeat(x, features // x.shape[-1], -1)
 
 
-def _depthwise_input_gradient(channels: int, geometry: Geometry, g: Array, kernel: Array) -> Array:
+def _depthwise_input_gradient(geometry: Geometry, g: Array, kernel: Array) -> Array:
     spread, back = _spread(widen(g), geometry)
-    dx = _depthwise(back, spread, jnp.flip(kernel, range(len(geometry))))
-    return cast(dx.reshape(*dx.shape[:-1], channels, -1).sum(-1), g.dtype)
+    return cast(_depthwise(back, spread, jnp.flip(kernel, range(len(geometry)))), g.dtype)
 
 
 def _depthwise_kernel_gradient(geometry: Geometry, g: Array, x: Array) -> Array:
-    padded = _padded(_per_feature(x, g.shape[-1]), geometry)
+    padded = _padded(x, geometry)
 
     def of_tap(number: Array) -> Array:
-        product = widen(_tap(padded, geometry, number)) * widen(g)
+        product = widen(_per_feature(_tap(padded, geometry, number), g.shape[-1])) * widen(g)
         return fused_sum(product, tuple(range(g.ndim - 1)))
 
     # A loop, or XLA would hold every tap's products at once.
@@ -97,15 +96,17 @@ def _patch_kernel_gradient(geometry: Geometry, g: Array, x: Array) -> Array:
 
 
 def forms(
-    geometry: Geometry, groups: int, channels: int
+    geometry: Geometry, groups: int, channels: int, features: int
 ) -> dict[str, Callable[[Geometry, Array, Array], Array]]:
     """Any better ways to the result ``"out"`` and the gradients of ``"x"`` and ``"kernel"``."""
     taps = tap_count(geometry)
     if 1 < groups == channels and taps <= _MOST_TAPS:
-        dx = functools.partial(_depthwise_input_gradient, channels)
-        return {"out": _depthwise, "x": dx, "kernel": _depthwise_kernel_gradient}
+        # With several features for each channel, the spread cotangent would be far larger than x.
+        dx = {"x": _depthwise_input_gradient} if features == channels else {}
+        return {"out": _depthwise, "kernel": _depthwise_kernel_gradient, **dx}
     if groups == 1 and taps == 1:
         return {"out": _pointwise, "x": _pointwise_input_gradient, "kernel": _patch_kernel_gradient}
-    if groups == 1 and taps * channels <= _MOST_PATCH_ELEMENTS:
+    # XLA's form copies both operands. Patches nearly as large are no faster, and need more.
+    if groups == 1 and taps * channels <= min((channels + features) // 2, _MOST_PATCH_ELEMENTS):
         return {"kernel": _patch_kernel_gradient}
     return {}

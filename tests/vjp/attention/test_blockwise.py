@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
-from jaxops._lean.primitives import product_flops
+from jaxops._lean.graph.rules import product_flops
 from jaxops._report.compiler import lower_for, peak_bytes, saved_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.testing._subject import assert_close

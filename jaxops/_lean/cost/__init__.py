@@ -1,0 +1,1 @@
+"""What a plan costs on its target."""

@@ -1,0 +1,142 @@
+"""A schedule as XLA's fusion sees it: calls inlined, and no duplicate, alias or dead step."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from jaxops._lean.cost.target import Target
+from jaxops._lean.graph import axes
+from jaxops._lean.graph.graph import Graph, Operation, Step, Value
+from jaxops._lean.graph.rules import RULES, Kind, Rule
+
+_COPY = Operation("transpose", RULES["transpose"], Kind.VIEW)
+_SLICE = Operation("dynamic_slice", RULES["dynamic_slice"], Kind.VIEW)
+_NO_RULE = Rule()
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Array:
+    """One result of a step, or else an input. Those of one step have the same ``position``."""
+
+    value: Value
+    step: Step | None = None
+    operands: Sequence["Array"] = ()
+    position: int = 0
+    kind: Kind = Kind.OPAQUE
+    rule: Rule = _NO_RULE
+    call: Step | None = None  # This is the outermost call whose body makes it.
+    is_barrier: bool = False  # It is its one operand, in the same buffer, as a barrier gives it.
+
+
+_Operand = Array | Value  # A constant stays a value.
+Users = dict[Array, list[Array]]
+
+
+def flattened(graph: Graph, target: Target) -> tuple[Users, set[Array]]:
+    """The arrays that the outputs need, from the last, each with its users. Then those outputs."""
+    flattening = _Flattening(target)
+    outputs = flattening.add(graph, [Array(value) for value in graph.inputs])
+    results = {array for array in outputs if isinstance(array, Array)}
+    pending: Users = {result: [] for result in results}
+    users: Users = {}
+    for array in reversed(flattening.arrays):
+        if array in pending:
+            users[array] = pending[array]
+            for operand in array.operands:
+                pending.setdefault(operand, []).append(array)
+    return users, results
+
+
+class _Flattening:
+    def __init__(self, target: Target) -> None:
+        self.arrays: list[Array] = []
+        self._target = target
+        self._known: dict[Hashable, list[Array]] = {}
+
+    def add(
+        self, graph: Graph, inputs: Sequence[_Operand], call: Step | None = None
+    ) -> list[_Operand]:
+        arrays = dict(zip(graph.inputs, inputs, strict=True))
+        for step in graph.steps:
+            operands, rule = [arrays.get(v, v) for v in step.inputs], step.operation.rule
+            results: Sequence[_Operand]
+            if rule.bodies and (body := self._inlined_body(step)):
+                # The backward pass of a jax.checkpoint starts with a barrier.
+                if step.params.get("differentiated") and step.params["prevent_cse"]:
+                    operands = self._through_barrier(step, operands)
+                results = self.add(body, operands[len(operands) - len(body.inputs) :], call or step)
+            elif rule.is_barrier:
+                results = self._through_barrier(step, operands)
+            elif (rule.is_alias or rule.is_cast or rule.is_transpose) and _moves_nothing(step):
+                results = operands
+            else:
+                results = self._computed(step, operands, call)
+            arrays.update(zip(step.outputs, results, strict=True))
+        return [arrays.get(value, value) for value in graph.outputs]
+
+    def _inlined_body(self, step: Step) -> Graph | None:
+        """That of a call, or the target's branch of a ``platform_dependent``."""
+        if step.rule.is_call:
+            return step.bodies[0]
+        name = "cuda" if self._target.is_gpu else "cpu"
+        branches = zip(step.params.get("branches_platforms") or (), step.bodies, strict=False)
+        return next((body for names, body in branches if names is None or name in names), None)
+
+    def _through_barrier(self, step: Step, operands: list[_Operand]) -> list[_Operand]:
+        position, results = len(self.arrays), []
+        for operand in operands:
+            if isinstance(operand, Array):
+                operand = Array(operand.value, step, [operand], position, is_barrier=True)
+                self.arrays.append(operand)
+            results.append(operand)
+        return results
+
+    def _computed(self, step: Step, operands: list[_Operand], call: Step | None) -> list[Array]:
+        if step.operation.rule.is_sum:
+            step, operands = _with_scatter_folded(step, operands)
+        operation = step.operation
+        key = operation.signature or operation.name, *operands
+        if (found := self._known.get(key)) is None:
+            if operation.rule.rearranged and self._target.copies_to_rearrange:
+                for index in operation.rule.rearranged(step.equation):
+                    operands[index] = self._copied(operands[index], call or step)
+            read = [each for each in dict.fromkeys(operands) if isinstance(each, Array)]
+            shared = step, read, len(self.arrays), operation.kind, operation.rule, call
+            found = self._known[key] = [Array(value, *shared) for value in step.outputs]
+            self.arrays += found
+        return found
+
+    def _copied(self, operand: _Operand, reader: Step) -> _Operand:
+        if isinstance(operand, Value):
+            return operand
+        return self._computed(Step(_COPY, [operand.value], [operand.value]), [operand], reader)[0]
+
+
+def _with_scatter_folded(step: Step, operands: list[_Operand]) -> tuple[Step, list[_Operand]]:
+    """A scatter into zeros that is added to an array becomes a scatter into that array."""
+    for scattered, other in (operands, operands[::-1]):
+        if isinstance(scattered, Array) and scattered.step and scattered.rule.is_update:
+            zeros, *rest = scattered.operands or [scattered]
+            if zeros.step and not zeros.operands and scattered.rule.labels is axes.scatter:
+                return scattered.step, [other, *rest]
+    return step, operands
+
+
+def as_loop_body(loop: Step) -> Graph:
+    """Its body, with the steps that slice the stacked operands and write each result in place."""
+    (body,) = loop.bodies
+    pairs = zip(loop.operands_of(body), body.inputs, strict=True)
+    inputs = {inner: outer.copy() if outer.size > inner.size else inner for outer, inner in pairs}
+    slices = [Step(_SLICE, [whole], [part]) for part, whole in inputs.items() if whole is not part]
+    writes = [Step.making(_SLICE, [value], [value]) for value in body.outputs]
+    outputs = [write.outputs[0] for write in writes]
+    return Graph([*inputs.values()], [*slices, *body.steps, *writes], outputs)
+
+
+def _moves_nothing(step: Step) -> bool:
+    """A reshape does not, and XLA folds a transpose into the product beside it."""
+    (before,), (after,), rule = step.inputs, step.outputs, step.rule
+    if rule.is_transpose:
+        return len(before.shape) == 2 or (before.step is not None and before.step.flops > 0)
+    if rule.is_cast:
+        return before.aval.dtype == after.aval.dtype
+    return before.bytes == after.bytes

@@ -1,0 +1,1 @@
+"""The last stage, which turns a plan into JAX calls."""

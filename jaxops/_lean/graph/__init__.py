@@ -1,0 +1,1 @@
+"""A function and its gradient as graphs, and what is known of each primitive."""

@@ -1,0 +1,197 @@
+"""All that is known of JAX's primitives, in one table. One that is absent is never repeated."""
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax.extend.core import jaxprs_in_params
+
+from jaxops._lean.graph import axes
+
+
+class Kind(enum.IntEnum):
+    """From the cheapest to repeat. A call has the kind of the most costly equation in it."""
+
+    VIEW = enum.auto()
+    POINTWISE = enum.auto()
+    REDUCTION = enum.auto()
+    PRODUCT = enum.auto()
+    OPAQUE = enum.auto()
+
+
+class Rule(NamedTuple):
+    kind: Kind = Kind.OPAQUE
+    labels: axes.AxisRule = axes.by_position
+    flops: Callable[[Any], int] | None = None  # Only products count.
+    # These are the operands of a product that XLA's CPU routines cannot read as they lie.
+    rearranged: Callable[[Any], list[int]] | None = None
+    # It needs its result's size so many times more. This is also told whether a GPU runs it.
+    scratch: Callable[[Any, bool], float] | None = None
+    slowness: int = 0  # It is 1 for about a division's time, and 2 for several times that.
+
+    is_alias: bool = False  # The result is the first operand's buffer, under another type.
+    is_in_library: bool = False  # XLA's CPU library can compute it inside a reduction.
+    is_draw: bool = False  # It hashes a key, which takes about a hundred operations an element.
+    is_ordering: bool = False  # It tests which of two operands is larger.
+    is_exact: bool = False  # A change in an operand's last bit can overturn the result.
+    is_lookup: bool = False  # It reads any part of its first operand.
+    is_update: bool = False  # It writes into its first operand's buffer.
+    is_barrier: bool = False  # Each result is an operand, which XLA must store.
+    is_sum: bool = False
+    is_cast: bool = False
+    is_transpose: bool = False
+    is_convolution: bool = False
+    is_constraint: bool = False  # It tells XLA how to shard its result.
+
+    # These are of the primitives that hold other functions.
+    bodies: tuple[str, ...] = ()  # The parameters that hold them. Each takes the last operands.
+    is_call: bool = False  # XLA inlines the body.
+    is_loop: bool = False
+    is_per_shard: bool = False  # The body sees one device's part of each array.
+    is_custom: bool = False  # The derivative is the user's, and not that of the body.
+    plans_bodies: bool = False  # Each body gets a plan of its own.
+
+
+def _product_flops(equation: Any) -> int:
+    summed = equation.params["dimension_numbers"][0][0]
+    return (
+        2
+        * equation.outvars[0].aval.size
+        * math.prod(equation.invars[0].aval.shape[a] for a in summed)
+    )
+
+
+def _ragged_product_flops(equation: Any) -> int:
+    """Each element on the left meets one group's columns."""
+    numbers = equation.params["ragged_dot_dimension_numbers"]
+    (_, summed), (_, shared) = numbers.dot_dimension_numbers
+    left, right = (operand.aval for operand in equation.invars[:2])
+    others = {*summed, *shared, *numbers.rhs_group_dimensions}
+    return 2 * left.size * math.prod(n for axis, n in enumerate(right.shape) if axis not in others)
+
+
+def _convolution_flops(equation: Any) -> int:
+    params = equation.params
+    kernel, outputs = equation.invars[1].aval.shape, params["dimension_numbers"].rhs_spec[0]
+    per_output = math.prod(kernel[:outputs] + kernel[outputs + 1 :])
+    # The zeros that spread out the input of a strided convolution's gradient are skipped.
+    return 2 * equation.outvars[0].aval.size * per_output // math.prod(params["lhs_dilation"])
+
+
+def _rearranged_factors(equation: Any) -> list[int]:
+    """They want the shared axes first, and on the left several summed axes last."""
+    summed, shared = equation.params["dimension_numbers"]
+    found = {side for side in (0, 1) if list(shared[side]) != list(range(len(shared[side])))}
+    return sorted(found | {0} if len(summed[0]) > 1 and min(summed[0]) == len(shared[0]) else found)
+
+
+def _rearranged_images(equation: Any) -> list[int]:
+    """They want the batch first and the channels last, which a kernel's gradient has neither."""
+    batch, channels, *pixels = equation.params["dimension_numbers"].lhs_spec
+    if batch != 0:
+        return [0, 1]
+    return [] if channels == len(pixels) + 1 else [0]
+
+
+def _grouped_scratch(equation: Any, is_gpu: bool) -> float:
+    """A CPU makes a depthwise kernel's gradient for each pair of channels, and then masks it."""
+    groups, numbers = equation.params["batch_group_count"], equation.params["dimension_numbers"]
+    is_depthwise = 1 < groups == equation.outvars[0].aval.shape[numbers.out_spec[1]]
+    return 2 * groups if is_depthwise and not is_gpu else 0
+
+
+def _scattered_scratch(equation: Any, is_gpu: bool) -> float:
+    """A pool's gradient lists each maximum's coordinates. A CPU also lists every element's."""
+    result, strides = equation.outvars[0].aval, equation.params["window_strides"]
+    coordinates = 4 * result.ndim / result.dtype.itemsize
+    return coordinates * (1 / math.prod(strides) + (not is_gpu))
+
+
+_RULES = {
+    "dynamic_slice iota platform_index reduce_precision rev slice split tile unstack": Rule(
+        Kind.VIEW
+    ),
+    "bitcast_convert_type copy layout_constraint name pvary random_unwrap random_wrap reshard "
+    "stop_gradient": Rule(Kind.VIEW, is_alias=True),
+    "sharding_constraint": Rule(Kind.VIEW, is_alias=True, is_constraint=True),
+    "reshape": Rule(Kind.VIEW, axes.reshape, is_alias=True),
+    "squeeze": Rule(Kind.VIEW, axes.squeeze, is_alias=True),
+    "convert_element_type": Rule(Kind.VIEW, is_cast=True),
+    "broadcast_in_dim": Rule(Kind.VIEW, axes.broadcast, is_in_library=True),
+    "transpose": Rule(Kind.VIEW, axes.transpose, is_transpose=True),
+    "add add_any": Rule(Kind.POINTWISE, is_in_library=True, is_sum=True),
+    "abs integer_pow max min mul neg rsqrt sqrt square sub": Rule(
+        Kind.POINTWISE, is_in_library=True
+    ),
+    "div exp": Rule(Kind.POINTWISE, slowness=1, is_in_library=True),
+    "exp2 expm1 log log1p logistic": Rule(Kind.POINTWISE, slowness=1),
+    "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erf_inv erfc pow sin sinh tan "
+    "tanh": Rule(Kind.POINTWISE, slowness=2),
+    "and ceil clamp clz complex concatenate conj floor imag is_finite nextafter not "
+    "one_minus_square or pad population_count real rem round select_n shift_left "
+    "shift_right_arithmetic shift_right_logical sign stack xor": Rule(Kind.POINTWISE),
+    "ge gt le lt": Rule(Kind.POINTWISE, is_ordering=True),
+    "eq ne": Rule(Kind.POINTWISE, is_exact=True),
+    "gather": Rule(Kind.POINTWISE, axes.gather, is_lookup=True),
+    "random_bits random_fold_in random_seed random_split threefry2x32": Rule(
+        Kind.POINTWISE, slowness=2, is_draw=True
+    ),
+    "reduce_max reduce_min reduce_sum": Rule(Kind.REDUCTION, axes.reduction, is_in_library=True),
+    "reduce_and reduce_or": Rule(Kind.REDUCTION, axes.reduction),
+    "argmax argmin": Rule(Kind.REDUCTION, axes.reduction, is_exact=True),
+    "cumsum reduce_window_max reduce_window_sum": Rule(Kind.REDUCTION),
+    "dot_general": Rule(Kind.PRODUCT, axes.product, _product_flops, _rearranged_factors),
+    "ragged_dot_general": Rule(Kind.PRODUCT, flops=_ragged_product_flops),
+    "conv_general_dilated": Rule(
+        Kind.PRODUCT,
+        axes.convolution,
+        _convolution_flops,
+        _rearranged_images,
+        _grouped_scratch,
+        is_convolution=True,
+    ),
+    # A barrier marks work that its author wants done once, so it too needs an allowance.
+    "optimization_barrier": Rule(Kind.PRODUCT, is_barrier=True),
+    "scatter scatter-add": Rule(labels=axes.scatter, is_update=True),
+    "select_and_scatter_add": Rule(scratch=_scattered_scratch),
+    "dynamic_update_slice": Rule(is_update=True),
+    "custom_jvp_call custom_vjp_call": Rule(
+        Kind.VIEW, bodies=("call_jaxpr",), is_call=True, is_custom=True
+    ),
+    "jit": Rule(Kind.VIEW, bodies=("jaxpr",), is_call=True, plans_bodies=True),
+    "shard_map": Rule(bodies=("jaxpr",), is_call=True, is_per_shard=True, plans_bodies=True),
+    "checkpoint jaxops_lean remat2": Rule(bodies=("jaxpr",), is_call=True),
+    "closed_call": Rule(bodies=("call_jaxpr",), is_call=True),
+    "cond": Rule(Kind.PRODUCT, bodies=("branches",), plans_bodies=True),
+    "scan": Rule(bodies=("jaxpr",), is_loop=True, plans_bodies=True),
+    "while": Rule(bodies=("body_jaxpr",), is_loop=True),
+}
+RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
+_UNKNOWN = Rule()
+
+
+def rule_of(equation: Any) -> Rule:
+    return RULES.get(equation.primitive.name, _UNKNOWN)
+
+
+def bodies_of(equation: Any) -> list[Any]:
+    found = (equation.params[name] for name in rule_of(equation).bodies)
+    return [body for each in found for body in (each if isinstance(each, tuple) else [each])]
+
+
+def iterations(equation: Any) -> int:
+    """How often its body runs. A ``while`` counts once, as nothing tells."""
+    return equation.params.get("length", 1)
+
+
+def product_flops(jaxpr: Any) -> int:
+    """Of matrix products and convolutions, with a scan's body counted once per iteration."""
+    return sum(map(equation_flops, jaxpr.eqns))
+
+
+def equation_flops(equation: Any) -> int:
+    if count := rule_of(equation).flops:
+        return count(equation)
+    bodies = [product_flops(body) for body in jaxprs_in_params(equation.params)]
+    return max(bodies) * iterations(equation) if bodies else 0

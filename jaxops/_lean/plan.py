@@ -1,0 +1,112 @@
+"""What the planner decides, as plain data."""
+
+import enum
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from jaxops._base import options
+from jaxops._lean.cost.peak import Estimate
+from jaxops._lean.cost.target import Target
+from jaxops._lean.graph.graph import Step, Value
+from jaxops._lean.graph.joint import Joint, Substitute
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a call of ``lean`` asks for.
+
+    Attributes:
+        recompute: the share of the step's product FLOPs that may be spent again.
+        preferences: those of the ``options`` around the place where it was traced.
+    """
+
+    recompute: float
+    preferences: options.Preferences = field(default_factory=options.preferences)
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where a graph runs: as the whole function, or as the body of a loop, a branch or a call.
+
+    Attributes:
+        budget: the FLOPs that one run of it may spend again. With None it may not even repeat
+            work that has none, such as a branch.
+        plain_flops: those of the whole step's products, as JAX would run it.
+        iterations: how many times its residuals are stacked. It is 0 for the whole function.
+        stored_only_if_saved: the positions of the inputs that are otherwise freed.
+    """
+
+    target: Target
+    budget: float | None
+    plain_flops: int
+    iterations: int = 0
+    stored_only_if_saved: frozenset[int] = frozenset()
+
+
+class Fate(enum.Enum):
+    """How a value of the forward pass reaches the backward pass."""
+
+    SAVE = enum.auto()
+    PACK = enum.auto()  # It is a mask, and is saved as bits.
+    REPEAT = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Option(Substitute):
+    """Another way to make a step's results: one of our ops, or a body with a plan of its own.
+
+    Attributes:
+        flops: those that it spends again.
+        gain: about how many bytes it frees. This only ranks the options; an estimate decides.
+        alike: it is equal for options that differ only in their place, as in a model's layers.
+        children: the plan of each body.
+    """
+
+    name: str
+    flops: int
+    gain: float
+    alike: Hashable
+    children: tuple["Plan", ...] = ()
+
+    @property
+    def replaces(self) -> Step:
+        return self.step.outputs[0].maker
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One way to differentiate a graph.
+
+    Attributes:
+        joint: both passes, with the ``options`` in place.
+        fates: None where JAX's own residuals are saved, and no barrier is added.
+        flops: all that it spends again, with its options.
+        saved_bytes: what one run keeps for the backward pass, besides what is in memory anyway.
+        estimate: of its peak on one device.
+    """
+
+    region: Region
+    joint: Joint
+    options: tuple[Option, ...]
+    fates: Mapping[Value, Fate] | None
+    flops: int
+    saved_bytes: int
+    estimate: Estimate
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.fates is None and not self.options
+
+    @property
+    def peak(self) -> int:
+        """A loop also holds what its other iterations saved."""
+        return self.estimate.peak + max(self.region.iterations - 1, 0) * self.saved_bytes
+
+    @property
+    def score(self) -> float:
+        """The peak. A part of a model is also judged by what it leaves for the rest to hold."""
+        outputs, target = self.joint.outputs, self.region.target
+        is_loss = any(not outputs[index].shape for index in self.joint.differentiable_outputs)
+        is_part = self.region.iterations > 0 or not is_loss
+        weight = target.weight_of_saved_in_a_part if is_part else target.weight_of_saved
+        return self.peak + weight * self.saved_bytes

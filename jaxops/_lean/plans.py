@@ -1,0 +1,78 @@
+"""Makes a function's plan only once, and shows it to a report that is listening."""
+
+import contextlib
+import dataclasses
+import gc
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+
+from jaxops._base import compat
+from jaxops._lean import pipeline
+from jaxops._lean.graph.fingerprint import fingerprint
+from jaxops._lean.graph.joint import Joint
+from jaxops._lean.plan import Plan, Request
+
+# A user context is part of jit's cache key, so a jitted function is planned again for a listener.
+_listener = jax.make_user_context(None)
+_heard: dict[int, dict[Any, Plan]] = {}
+_listener_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[dict[Any, Plan]]:
+    """Gives the plans of the functions that are differentiated in this scope, by their jaxprs."""
+    number = next(_listener_numbers)
+    try:
+        with _listener(number):
+            yield _heard.setdefault(number, {})
+    finally:
+        del _heard[number]
+
+
+def find(jaxpr: Any, argnums: tuple[int, ...], request: Request, is_eager: bool) -> Plan | None:
+    """None if there is no backward pass to plan."""
+    with _without_garbage_collection():
+        plan = _plan(jaxpr, argnums, request, is_eager)
+    if plan is not None and _listener.value in _heard:
+        _heard[_listener.value][jaxpr] = plan
+    return plan
+
+
+@compat.weakref_lru_cache
+def _plan(jaxpr: Any, argnums: tuple[int, ...], request: Request, is_eager: bool) -> Plan | None:
+    if (plain := pipeline.differentiate(jaxpr, argnums)) is None:
+        return None
+    if not is_eager:
+        return pipeline.plan_for(plain, request.recompute)
+    # Outside jit each call traces the function anew, since what it closes over may have changed.
+    # Both passes are compared, as that may show only in a custom derivative.
+    forward, backward = plain.forward, plain.whole_backward
+    inputs, outputs = [*forward.inputs, *backward.inputs], [*plain.outputs, *backward.outputs]
+    key = fingerprint([*forward.steps, *backward.steps], outputs, inputs), argnums
+    return _eager_plan(_Program(key, plain), request)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    key: Hashable
+    plain: Joint = dataclasses.field(compare=False)
+
+
+@compat.cache(max_size=8)
+def _eager_plan(program: _Program, request: Request) -> Plan:
+    return pipeline.plan_for(program.plain, request.recompute)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A deep graph is a million objects that all stay alive, and each collection walks them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""The order of a plan's steps, and the barriers that hold XLA to it."""

@@ -1,0 +1,25 @@
+"""The steps that a plan adds to a gradient: barriers, and the packing of masks."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._lean.graph.graph import Operation, Step, Value
+from jaxops._lean.graph.rules import RULES, Kind, Rule
+
+BARRIER = Operation("barrier", RULES["optimization_barrier"], Kind.OPAQUE)
+PACK = Operation("pack", Rule(Kind.REDUCTION), Kind.REDUCTION)
+UNPACK = Operation("unpack", Rule(Kind.POINTWISE), Kind.POINTWISE)
+
+
+def barrier(values: Sequence[Value]) -> Step:
+    """None of the values is ready until all are, and XLA cannot see where they came from."""
+    return Step(BARRIER, values, values)
+
+
+def unpacking(mask: Value) -> Step:
+    """The step that gives ``mask`` again. Its operand is the result of the step that packs it."""
+    bits = jax.core.ShapedArray((*mask.shape[:-1], -(-mask.shape[-1] // 8)), jnp.uint8)
+    packing = Step.making(PACK, [mask], [Value.of(bits, mask.layout)], mask.maker.origin)
+    return Step(UNPACK, packing.outputs, [mask], mask.maker.origin)

@@ -1,0 +1,118 @@
+"""Tries the most promising plans first, and keeps those that are worth their work."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from jaxops._lean.graph.joint import Joint
+from jaxops._lean.options import clamps
+from jaxops._lean.plan import Option, Plan, Region
+from jaxops._lean.search import selection
+from jaxops._lean.search.repeats import Boundaries
+from jaxops._lean.search.variant import Variant
+
+# The estimates of one search cover about this many steps in all, so a deep graph gets fewer.
+_STEPS_TO_ESTIMATE = 100_000
+_FEWEST_TRIALS, _MOST_TRIALS = 8, 32
+_BISECTIONS = 3
+_EVEN_LEVELS = 8
+
+_Ladder = tuple[Variant, Boundaries]  # Its plans repeat ever more products.
+
+
+def candidates(plain: Joint, options: Sequence[Option], region: Region) -> list[Plan]:
+    """Plans within the budget, from the least work. The first is JAX's own."""
+
+    @functools.cache
+    def variant(taken: tuple[Option, ...]) -> Variant:
+        joint = Joint(
+            plain.graph, plain.argnums, plain.derivatives, taken, clamps.comparing_outputs
+        )
+        return Variant(joint, taken, region)
+
+    steps = len(plain.forward.steps) + len(plain.whole_backward.steps)
+    trials = min(max(_STEPS_TO_ESTIMATE // max(steps, 1), _FEWEST_TRIALS), _MOST_TRIALS)
+    chosen = selection.selections(options, region, trials // 4, lambda taken: variant(taken).quick)
+    plans: dict[Plan, None] = {}
+    for plan in _proposals([*map(variant, chosen)], region):
+        if not plan.changes_nothing:
+            plans[plan] = None
+        if len(plans) == trials:
+            break
+    # Among those that repeat no product, JAX's residuals come first, then short repeats.
+    ranked = sorted(plans, key=lambda p: (p.flops, p.fates is not None, p.flops and p.score))
+    return [Variant(plain, (), region).unscheduled, *ranked]
+
+
+def _proposals(variants: Sequence[Variant], region: Region) -> Iterator[Plan]:
+    """The first variant has only the options that cost no FLOPs."""
+    yield from (variant.quick for variant in variants)
+    yield variants[0].plan((), None)
+    if region.budget is not None:
+        ladders = [(variant, variant.repeats.narrow) for variant in variants]
+        yield from map(_fullest, ladders)
+        ranked = sorted(variants, key=lambda variant: _score((variant, variant.repeats.narrow)))
+        for variant in ranked:
+            for boundaries in (*variant.repeats.coarse, ()):
+                ladders.append((variant, boundaries))
+                yield _fullest(ladders[-1])
+            yield from _with_less_work(min(ladders, key=_score))
+        ladders.sort(key=_score)
+        # A body's parent may want to give it any part of the allowance.
+        yield from _evenly(ladders[0]) if region.iterations else ()
+        for ladder in ladders[1:3]:
+            yield from _with_less_work(ladder)
+    yield from (variant.unscheduled for variant in variants)
+
+
+def _fullest(ladder: _Ladder) -> Plan:
+    variant, boundaries = ladder
+    return variant.plan(boundaries, variant.allowance)
+
+
+def _score(ladder: _Ladder) -> float:
+    return _fullest(ladder).score
+
+
+def _with_less_work(ladder: _Ladder) -> Iterator[Plan]:
+    """Bisects for the least work that does about as well as all, and tries the rungs above."""
+    (variant, boundaries), best = ladder, _fullest(ladder)
+    low, high = 0.0, min(variant.allowance, variant.repeats.rungs(boundaries)[-1])
+    for _ in range(_BISECTIONS):
+        yield (plan := variant.plan(boundaries, middle := (low + high) / 2))
+        if best.score < plan.region.target.worth_more_work * plan.score:
+            low = middle
+        else:
+            high, best = middle, min(best, plan, key=lambda plan: plan.score)
+    rungs = variant.repeats.rungs(boundaries)
+    yield from (
+        variant.plan(boundaries, flops) for flops in rungs if low < flops < variant.allowance
+    )
+
+
+def _evenly(ladder: _Ladder) -> Iterator[Plan]:
+    variant, boundaries = ladder
+    most = min(variant.allowance, variant.repeats.rungs(boundaries)[-1])
+    for level in range(1, _EVEN_LEVELS):
+        yield variant.plan(boundaries, most * level / _EVEN_LEVELS)
+
+
+def frontier(plans: Sequence[Plan]) -> list[Plan]:
+    """JAX's own plan, then each candidate that needs clearly less than all with less work."""
+    found = [plain := plans[0]]
+    target = plain.region.target
+    for plan in plans[1:]:
+        is_sure = plan.score + target.small < target.surely_below * plain.score
+        is_lower = plan.score < target.worth_more_work * found[-1].score
+        is_lower = is_lower and plan.peak <= found[-1].peak
+        if is_sure and plan.peak <= plain.peak and (is_lower or _is_safer(plan, found)):
+            found.append(plan)
+    return found
+
+
+def _is_safer(plan: Plan, cheaper: Sequence[Plan]) -> bool:
+    """Whether its estimate ties with the lowest, and for a little more work it saves much less."""
+    target, last = plan.region.target, cheaper[-1]
+    is_tied = target.worth_more_work * plan.peak <= min(each.peak for each in cheaper)
+    work = (plan.flops - last.flops) / max(plan.region.plain_flops, 1)
+    freed = last.saved_bytes - plan.saved_bytes
+    return is_tied and work > 0 and freed > target.saved_for_work * work * last.peak

@@ -1,0 +1,58 @@
+"""A graph with some options in place, and the plans for it. Each plan is estimated once."""
+
+import functools
+from collections.abc import Collection
+
+from jaxops._lean.cost.peak import estimate
+from jaxops._lean.graph.graph import Graph, Step
+from jaxops._lean.graph.joint import Joint
+from jaxops._lean.plan import Option, Plan, Region
+from jaxops._lean.schedule.order import Fates, Scheduler
+from jaxops._lean.schedule.steps import barrier
+from jaxops._lean.search.repeats import Boundaries, Repeats
+
+
+class Variant:
+    def __init__(self, joint: Joint, options: tuple[Option, ...], region: Region) -> None:
+        self._joint, self._options, self._region = joint, options, region
+        self._scheduler = Scheduler(joint, region)
+        self._flops = sum(option.flops for option in options)
+        self.allowance = (region.budget or 0) - self._flops  # This is left for repeats.
+        self._repeating = functools.cache(self._plan_repeating)
+        self.plan = functools.cache(self._plan_within)
+
+    @functools.cached_property
+    def repeats(self) -> Repeats:
+        return Repeats(self._joint, self._region)
+
+    @functools.cached_property
+    def unscheduled(self) -> Plan:
+        """It saves what JAX would."""
+        return self._planned(None, 0)
+
+    @property
+    def quick(self) -> Plan:
+        """It has short repeats and no product. It stands for the variant as options are weighed."""
+        return self.plan(self.repeats.narrow, None)
+
+    def _plan_within(self, boundaries: Boundaries, allowance: float | None) -> Plan:
+        return self._repeating(self.repeats.within(boundaries, allowance))
+
+    def _plan_repeating(self, repeated: Collection[Step]) -> Plan:
+        return self._planned(self.repeats.fates(repeated), sum(step.flops for step in repeated))
+
+    def _planned(self, fates: Fates, flops: int) -> Plan:
+        joint, region = self._joint, self._region
+        schedule = self._scheduler.backward(joint.whole_backward, fates)
+        forward, (backward, saved, _) = self._scheduler.forward(schedule, fates), schedule
+        # XLA cannot fuse across the end of a body.
+        between = [barrier(saved)] if region.iterations else []
+        both = Graph(
+            [*forward.inputs, *joint.whole_backward.inputs],
+            [*forward.steps, *between, *backward.steps],
+            [*joint.outputs, *backward.outputs],
+        )
+        freed = {forward.inputs[index] for index in region.stored_only_if_saved}
+        saved_bytes = sum(v.bytes for v in saved if v.step is not None or v in freed)
+        found = estimate(both, region.target)
+        return Plan(region, joint, self._options, fates, self._flops + flops, saved_bytes, found)

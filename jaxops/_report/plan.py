@@ -1,0 +1,118 @@
+"""What ``lean`` did to a function and what it left, in a few lines."""
+
+import collections
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from jaxops._base.public import public
+from jaxops._lean import explain
+from jaxops._lean.graph.graph import Step
+from jaxops._lean.graph.rules import RULES
+from jaxops._lean.plan import Fate, Plan
+from jaxops._report.display import Shown, size_text, type_text
+from jaxops._report.sites import Site, site_of
+
+_SHOWN = 8  # At most this many kinds of array get a row.
+_NOTHING = (
+    "lean leaves the function as JAX compiles it, since no plan promised clearly less memory."
+)
+
+
+@public
+@dataclass(frozen=True)
+class RemainingArrays:
+    """``count`` arrays of one type that a plan leaves in memory, for one reason."""
+
+    type: str
+    count: int
+    bytes: int  # of them all, on one device
+    op: str
+    source: str
+    reason: str
+
+
+@public
+@dataclass(frozen=True, repr=False)
+class PlanSummary(Shown):
+    """What ``lean`` did, over all its calls in a function. A loop's body counts once per iteration.
+
+    Attributes:
+        repeated: how many arrays each primitive makes again.
+        replaced: how often each of our ops took the place of the code at a line.
+        packed: the number of masks that are saved as bits.
+        extra_flops: the share of the product FLOPs that it spends again.
+        remaining: the arrays that are saved or in memory at the estimated peak, largest first.
+    """
+
+    repeated: dict[str, int]
+    replaced: dict[tuple[str, str], int]
+    packed: int
+    extra_flops: float
+    remaining: tuple[RemainingArrays, ...]
+
+    def _notes(self) -> list[str]:
+        if not (self.repeated or self.replaced or self.packed):
+            return [_NOTHING]
+        common = collections.Counter(self.repeated).most_common()
+        products = [f"{count} × {name}" for name, count in common if RULES[name].flops]
+        others = sum(count for name, count in common if not RULES[name].flops)
+        repeats = [*products, *[f"{others:,} cheaper steps"] * bool(others)]
+        replaced = [f"{n} × {op}{_at(source)}" for (op, source), n in self.replaced.items()]
+        return [
+            f"Repeated: {', '.join(repeats) or 'nothing'}",
+            f"Replaced: {', '.join(replaced) or 'nothing'}",
+            f"Packed:   {self.packed or 'no'} mask{'s' * (self.packed != 1)}",
+            f"FLOPs:    {self.extra_flops:+.1%} in products",
+        ]
+
+    def _columns(self) -> dict[str, list[str]]:
+        rows = [
+            row for row in self.remaining[:_SHOWN] if 100 * row.bytes >= self.remaining[0].bytes
+        ]
+        return {
+            ">Size": [size_text(row.bytes) for row in rows],
+            ">Count": [str(row.count) for row in rows],
+            "Array": [row.type for row in rows],
+            "From": [row.op for row in rows],
+            "At": [row.source for row in rows],
+            "Why it remains": [row.reason for row in rows],
+        }
+
+
+def _at(source: str) -> str:
+    return source and f" at {source}"
+
+
+def summarise(plans: Collection[Plan]) -> PlanSummary | None:
+    if not plans:
+        return None
+    repeated: collections.Counter[str] = collections.Counter()
+    replaced: collections.Counter[tuple[str, str]] = collections.Counter()
+    packed = 0
+    for part, count in (each for plan in plans for each in explain.with_children(plan)):
+        for value, fate in (part.fates or {}).items():
+            packed += count * (fate is Fate.PACK)
+            if fate is Fate.REPEAT:
+                repeated[value.maker.name] += count
+        for option in part.options:
+            if not option.children:
+                replaced[option.name, _site(option.replaces).source] += count
+    extra = sum(plan.flops for plan in plans)
+    share = extra / max(sum(plan.region.plain_flops for plan in plans), 1)
+    rows = sorted(_remaining(plans), key=lambda row: -row.bytes)
+    return PlanSummary(dict(repeated), dict(replaced), packed, share, tuple(rows))
+
+
+def _remaining(plans: Collection[Plan]) -> Iterator[RemainingArrays]:
+    counts: collections.Counter[tuple[str, int, Site, str]] = collections.Counter()
+    for value, count, step, reason in (each for plan in plans for each in explain.remaining(plan)):
+        counts[type_text(value.aval.dtype, value.shape), value.bytes, _site(step), reason] += count
+    for (text, size, site, reason), count in counts.items():
+        yield RemainingArrays(text, count, count * size, *site, reason)
+
+
+def _site(step: Step | None) -> Site:
+    if step is None or step.equation is None:
+        return Site("" if step is None else step.name, "")
+    function = step.params.get("name") if step.rule.is_custom else None
+    return site_of(step.equation.replace(source_info=step.source), function)
