@@ -10,7 +10,7 @@ from jaxops._lean.graph.graph import Step
 from jaxops._lean.graph.rules import RULES
 from jaxops._lean.plan import Fate, Plan
 from jaxops._report.display import Shown, size_text, type_text
-from jaxops._report.sites import Site, site_of
+from jaxops._report.sites import Site, library_function, site_of
 
 _SHOWN = 8  # At most this many kinds of array get a row.
 _NOTHING = (
@@ -114,5 +114,5 @@ def _remaining(plans: Collection[Plan]) -> Iterator[RemainingArrays]:
 def _site(step: Step | None) -> Site:
     if step is None or step.equation is None:
         return Site("" if step is None else step.name, "")
-    function = step.params.get("name") if step.rule.is_custom else None
+    function = library_function(step.equation) if step.rule.is_custom else None
     return site_of(step.equation.replace(source_info=step.source), function)

@@ -58,7 +58,7 @@ def _is_library(file: str) -> bool:
     return _is_own(file) or path.is_relative_to(_STANDARD_LIBRARY) or _is_jax(file)
 
 
-def _library_function(equation: Any) -> str | None:
+def library_function(equation: Any) -> str | None:
     """The name of the library function that an equation calls as a whole, if it does."""
     for inner in jaxprs_in_params(equation.params):
         name, file = compat.origin(inner)
@@ -94,7 +94,7 @@ def site_of(equation: Any, function: str | None = None) -> Site:
 def sites(jaxpr: Any) -> Iterator[tuple[Any, Site]]:
     """Each op's traceback, which the equations of its backward pass inherit, with its site."""
     for equation in sorted(jaxpr.eqns, key=lambda e: e.primitive.name not in _INCIDENTAL):
-        function = _tagged_op(equation) or _library_function(equation)
+        function = _tagged_op(equation) or library_function(equation)
         inner = list(jaxprs_in_params(equation.params))
         if compat.is_checkpoint(equation):
             function = "checkpoint"

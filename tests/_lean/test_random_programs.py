@@ -8,6 +8,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import jaxops
+from jaxops._lean.explain import with_children
+from jaxops._lean.graph.rules import RULES
+from jaxops._lean.options import replacements
+from jaxops._lean.plan import Fate
+from jaxops._lean.plans import listening
 from tests.support.lean import assert_close, each_flag, normal, results, taking_plan, with_flag
 from tests.support.programs import ENDINGS, SIDE, programs, run
 
@@ -79,10 +84,47 @@ def check_narrow(case, dtype):
         assert our_error <= 3 * stock_error + 4 * float(jnp.finfo(dtype).eps) * size
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(CASES)
 def test_a_few_programs(case):
     check(case)
+
+
+# Each choice of a plan, with a step or an ending that invites it.
+BODY = [("product", 0, 1), ("gelu", 0, 0), ("where", 0, 1)]
+INVITATIONS = {
+    "max_pool": ("pool", 0, 0),
+    "conv": ("depthwise", 0, 1),
+    "dot_product_attention": ("attention", 0, 1),
+    "linear_cross_entropy": "a head",
+    "scan": ("scan", 0, 1, BODY),
+    "cond": ("cond", 0, 1, BODY),
+    "shard_map": ("shard_map", 0, 1, BODY),
+    "jit": ("jit with shardings", 0, 1, BODY),
+    Fate.PACK: ("dropout", 0, 0),
+    Fate.REPEAT: ("gelu", 0, 0),
+}
+
+
+def test_every_option_has_an_invitation():
+    bodies = {name for name, rule in RULES.items() if rule.plans_bodies}
+    ops = {name for name, _ in replacements._MATCHERS.values()}
+    assert set(INVITATIONS) == bodies | ops | set(Fate) - {Fate.SAVE}
+
+
+@pytest.mark.parametrize("choice", INVITATIONS, ids=str)
+@settings(max_examples=2)
+@given(case=CASES)
+def test_a_program_that_takes_each_option(choice, case):
+    if isinstance(invitation := INVITATIONS[choice], str):
+        case = case | {"ending": invitation}
+    else:
+        case = case | {"program": [*case["program"], invitation]}
+    with listening() as plans:
+        check(case | {"recompute": 1.0, "plan": -1})
+    parts = [part for plan in plans.values() for part, _ in with_children(plan)]
+    taken = {option.name for part in parts for option in part.options}
+    assert choice in taken.union(*((part.fates or {}).values() for part in parts))
 
 
 @settings(max_examples=10)

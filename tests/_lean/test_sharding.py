@@ -17,7 +17,7 @@ WIDTH, CLASSES = 32, 4096
 LAYOUTS = {
     "data": (P(), P(), P(), P("x")),
     "FSDP": (P("x"), P(None, "x"), P("x"), P("x")),
-    "tensor": (P(None, "model"), P("model"), P(None, "model"), P()),
+    "tensor": (P(None, "x"), P("x"), P(None, "x"), P()),
 }
 
 
@@ -26,7 +26,7 @@ def loss(parameters, x, labels, layout=None):
     up, down, head = parameters
     specs = [None] * 3
     if layout is not None:
-        batch, wide = ("x", None) if layout[3] == P("x") else (None, "model")
+        batch, wide = ("x", None) if layout[3] == P("x") else (None, "x")
         specs = P(batch, None, wide), P(batch), P(batch, None, wide)
     for activation in (jax.nn.gelu, jax.nn.relu):
         hidden = jnp.dot(jax.nn.standardize(x), up / 6, out_sharding=specs[0])
@@ -52,8 +52,8 @@ def collectives(compiled):
     return counts
 
 
-def mesh_of(kind, name="x"):
-    return jax.make_mesh((4,), (name,), (kind,), devices=jax.devices("cpu"))
+def mesh_of(kind):
+    return jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
 
 
 @pytest.mark.parametrize("recompute", [0, 0.34])
@@ -66,7 +66,7 @@ def test_a_sharded_step(name, kind, recompute):
     def objective(*args):
         return loss(*args, layout if kind is AxisType.Explicit else None)
 
-    with jax.set_mesh(mesh_of(kind, "model" if name == "tensor" else "x")):
+    with jax.set_mesh(mesh_of(kind)):
         args = jax.device_put(arguments(), ([*layout[:3]], layout[3], layout[3]))
         ours, stock = (
             jax.jit(jax.value_and_grad(f), out_shardings=(P(), [*layout[:3]]))

@@ -12,7 +12,9 @@ import pytest
 import jaxops
 from jaxops._base import compat
 from jaxops._lean import pipeline
+from jaxops._lean.plans import listening
 from jaxops._lean.search import selection
+from jaxops._report.plan import summarise
 
 # These will be JAX's defaults. An older JAX lacks some.
 FLAGS = "jax_scan3", "jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"
@@ -100,3 +102,16 @@ def taking_plan(position):
         mock.patch.object(selection, "_without_harm", lambda taken, *_: taken),
     ):
         yield
+
+
+def plan_of(function, *args, recompute=0.0, argnums=0):
+    """The plan that ``lean`` makes for a loss. The arguments may be types."""
+    with listening() as plans:
+        jax.jit(jax.grad(jaxops.lean(function, recompute=recompute), argnums)).trace(*args)
+    (plan,) = plans.values()
+    return plan
+
+
+def repeated_by(plan):
+    """How many values each primitive makes again, in the plan and in its bodies."""
+    return summarise([plan]).repeated

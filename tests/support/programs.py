@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxops
 
@@ -56,6 +57,11 @@ def _kept(key):
     return jax.random.bernoulli(key, jnp.float32(0.8), (SIDE, SIDE))
 
 
+def _four_bit(key):
+    packed = jax.random.bits(key, (SIDE, SIDE // 2), "uint8")
+    return lax.bitcast_convert_type(jnp.concatenate([packed & 15, packed >> 4], 1), "int8") - 8
+
+
 def _pool(x):
     image = x.reshape(1, SIDE // 2, SIDE // 2, 4)
     pooled = lax.reduce_window(image, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 1, 1, 1), "SAME")
@@ -90,6 +96,9 @@ STEPS = {
     "cumsum": lambda x, y, key: x.cumsum(0) / SIDE,
     "product": lambda x, y, key: x @ y / SIDE**0.5,
     "dense": lambda x, y, key: jax.nn.relu(x @ y.T / SIDE**0.5 + y[0]),
+    "4-bit": lambda x, y, key: x @ _four_bit(key).astype(x.dtype) / SIDE,
+    "argmax": lambda x, y, key: x * jax.nn.one_hot(jnp.round(y).argmax(1), SIDE, dtype=x.dtype) + x,
+    "name": lambda x, y, key: checkpoint_name(x, "named"),
     "attention": lambda x, y, key: jax.nn.softmax(x[:, :8] @ y[:, :8].T / 4) @ y,
     "depthwise": lambda x, y, key: _depthwise(x, y),
     "pool": lambda x, y, key: _pool(x),
@@ -138,6 +147,18 @@ def _cond(inner, x, y, root):
     return lax.cond(x[0, 0] > 0.1, inner, lambda x, y, root: (x * jnp.tanh(y), root), x, y, root)
 
 
+def _one_device():
+    return jax.sharding.Mesh(jax.devices("cpu")[:1], "device")
+
+
+def _shard_map(inner, *args):
+    return jax.shard_map(inner, mesh=_one_device(), in_specs=jax.P(), out_specs=jax.P())(*args)
+
+
+def _jit_with_shardings(inner, *args):
+    return jax.jit(inner, out_shardings=jax.NamedSharding(_one_device(), jax.P()))(*args)
+
+
 def _map(body, x, y, key):
     return jax.vmap(body, (0, None, 0))(jnp.stack([x, -y]), y, jax.random.split(key)).mean(0)
 
@@ -148,6 +169,8 @@ CALLS = {
     "checkpoint": _with_dead_ends(lambda inner, *args: jax.checkpoint(inner)(*args)),
     "lean": _with_dead_ends(lambda inner, *args: jaxops.lean(inner)(*args)),
     "cond": _with_dead_ends(_cond),
+    "shard_map": _with_dead_ends(_shard_map),
+    "jit with shardings": _with_dead_ends(_jit_with_shardings),
     "scan": _scan,
     "vmap": _map,
 }

@@ -38,12 +38,26 @@ def flattened(graph: Graph, target: Target) -> tuple[Users, set[Array]]:
     results = {array for array in outputs if isinstance(array, Array)}
     pending: Users = {result: [] for result in results}
     users: Users = {}
+    running: set[int] = set()  # These are the positions of the steps that are needed.
     for array in reversed(flattening.arrays):
-        if array in pending:
-            users[array] = pending[array]
+        # A loop needs its carries, even if only its stacks are read.
+        if array in pending or (array.position in running and _is_carry(array)):
+            users[array] = pending.get(array, [])
+            running.add(array.position)
             for operand in array.operands:
                 pending.setdefault(operand, []).append(array)
     return users, results
+
+
+def is_stacked(array: Array) -> bool:
+    if array.step is None or not array.rule.is_loop:
+        return False
+    each = array.step.bodies[0].outputs[array.step.outputs.index(array.value)]
+    return len(each.shape) < len(array.value.shape)
+
+
+def _is_carry(array: Array) -> bool:
+    return array.rule.is_loop and not is_stacked(array)
 
 
 class _Flattening:

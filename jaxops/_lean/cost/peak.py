@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxops._lean.cost import fusion
-from jaxops._lean.cost.arrays import Array, as_loop_body, flattened
+from jaxops._lean.cost.arrays import Array, as_loop_body, flattened, is_stacked
 from jaxops._lean.cost.target import Target
 from jaxops._lean.graph.graph import Graph, Step, Value
 from jaxops._lean.graph.rules import Kind
@@ -108,7 +108,7 @@ def _buffers(
         # The loop that stands in for a barrier copies an argument.
         elif not array.is_barrier or not target.keeps_barriers:
             # A loop's stack starts as zeros, which wait for nothing.
-            first = 0 if target.runs_breadth_first and _is_stacked(array) else time
+            first = 0 if target.runs_breadth_first and is_stacked(array) else time
             shared[array] = own[array] = _Buffer(array.value.bytes, first, time, array)
             if array.kind >= Kind.PRODUCT and (size := _scratch_bytes(array, target)):
                 scratch[time] = _Buffer(size, time, time, array, is_scratch=True)
@@ -123,13 +123,6 @@ def _buffers(
                 source.last -= 1
                 break
     return [*own.values(), *scratch.values()]
-
-
-def _is_stacked(array: Array) -> bool:
-    if array.step is None or not array.rule.is_loop:
-        return False
-    each = array.step.bodies[0].outputs[array.step.outputs.index(array.value)]
-    return len(each.shape) < len(array.value.shape)
 
 
 def _can_overwrite(array: Array) -> bool:

@@ -23,7 +23,9 @@ class Target:
     worth_more_work: float = 0.95
     # Or for each 1% more FLOPs it saves so many per cent of the peak less. That figure is exact.
     saved_for_work: float = 6
-    # An option that costs no FLOPs, and is often faster, goes only if the peak falls to this share.
+    # An option that costs FLOPs stays only if it brings the peak down to this share.
+    worth_keeping: float = 0.99
+    # One that costs none, and is often faster, goes only if the peak falls to this share.
     worth_dropping: float = 0.97
     # What a part of a model saves is still held while the rest runs, so it counts beside the peak.
     weight_of_saved_in_a_part: float = 0.5

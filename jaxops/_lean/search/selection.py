@@ -49,7 +49,7 @@ def _without_harm(taken: Selection, region: Region, trials: int, plan: Planner) 
     for group in _groups(taken, trials):
         others = tuple(option for option in taken if option not in group)
         if any(option.flops for option in group):
-            limit = plan(taken).score
+            limit = plan(taken).score / region.target.worth_keeping
         else:
             limit = region.target.worth_dropping * plan(taken).score
             if plan(taken).score - _bytes_at_peak(group, plan(taken)) > limit:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import P, lax
 from jax.sharding import AxisType
 
+import jaxops
 from tests.support.models.style import classification_loss
 
 # The mesh's sizes, and the axes that split the batch, the weights' width, and the wide features.
@@ -85,3 +86,11 @@ def llama(
     }
     ids = array(tokens, batch, dtype=jnp.int32)
     return mesh, loss, (parameters, ids, ids)
+
+
+def compile_step(mesh, loss, types, recompute):
+    """Each gradient ends where its parameter is. A ``recompute`` of None means stock JAX."""
+    chosen = loss if recompute is None else jaxops.lean(loss, recompute=recompute)
+    placed = None, jax.tree.map(lambda like: like.sharding, types[0])
+    with jax.set_mesh(mesh):
+        return jax.jit(jax.value_and_grad(chosen), out_shardings=placed).lower(*types).compile()

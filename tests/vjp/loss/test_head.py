@@ -19,6 +19,7 @@ from tests.helpers import INF, assert_near, matrix_cell, pull_back
 from tests.support import heads
 
 head, stock = jaxops.linear_cross_entropy, OPS["linear_cross_entropy"].stock
+CPUS = jax.devices("cpu")
 FEW, MANY = 4, 64  # At a width of 8, these fall on both sides of the choice of what to save.
 
 
@@ -179,7 +180,7 @@ LAYOUTS = {  # The specs of the tokens and of the kernel.
 def test_a_sharded_head_gathers_once_and_reduces_once(layout, kinds, length):
     hidden, kernel, labels = draw((4, length), 16, 16384)
     axis_types = tuple(getattr(jax.sharding.AxisType, kind) for kind in kinds.split())
-    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types, devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types, devices=CPUS)
     tokens, weights = (jax.NamedSharding(mesh, spec) for spec in LAYOUTS[layout])
 
     def step(function):
@@ -198,6 +199,19 @@ def test_a_sharded_head_gathers_once_and_reduces_once(layout, kinds, length):
     steps = 2 if layout == "FSDP and vocabulary" and "Auto" in kinds else 1
     counts = collections.Counter(kind == "all-gather" for kind, *_ in large)
     assert counts[True] <= steps and counts[False] <= 1
+
+
+@pytest.mark.parametrize("length", [8, 256])
+@pytest.mark.parametrize("tokens", [jax.P(), jax.P("a")], ids=["whole", "split"])
+def test_classes_that_an_auto_axis_splits_stay_where_they_are(tokens, length):
+    args = draw((4, length), 16, 16384)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2, devices=CPUS)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(args, (tokens, jax.P(None, "b"), tokens))
+        compiled = jax.jit(jax.value_and_grad(head, (0, 1))).lower(*placed).compile()
+    assert_close(compiled(*placed), jax.jit(jax.value_and_grad(stock, (0, 1)))(*args), "sharded")
+    sizes = [size for _, size, _ in collectives(compiled.as_text())]
+    assert 0 < max(sizes) <= args[1].size // 2
 
 
 @pytest.mark.parametrize(

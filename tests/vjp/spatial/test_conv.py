@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxops
+from jaxops._report.compiler import lower_for, peak_bytes
 from tests.helpers import assert_near, pull_back
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -93,3 +94,31 @@ def test_the_backward_pass_keeps_the_precision_of_the_forward_pass():
     x, kernel = jnp.ones((2, 5, 32)), jnp.ones((2, 32, 4))
     program = str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(x, kernel))
     assert program.count("precision=(Precision.HIGH, Precision.HIGH)") == 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "groups"),
+    [
+        ((64, 16384, 1), (31, 1, 1), 1),
+        ((16, 128, 128, 1), (5, 5, 1, 4), 1),
+        ((16, 128, 128, 3), (3, 3, 3, 64), 1),
+        ((16, 64, 64, 8), (3, 3, 1, 64), 8),
+    ],
+    ids=["long filter", "few features", "first layer", "depthwise multiplier"],
+)
+def test_a_cpu_s_faster_forms_need_no_more_than_stock(shape, kernel, groups):
+    def stock(x, kernel):
+        axes = "HW"[: x.ndim - 2]
+        layout = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+        strides = (1,) * len(axes)
+        return lax.conv_general_dilated(x, kernel, strides, "SAME", None, None, layout, groups)
+
+    def peak(conv):
+        step = jax.grad(lambda x, kernel: jnp.tanh(conv(x, kernel)).sum(), (0, 1))
+        types = (jax.ShapeDtypeStruct(each, jnp.float32) for each in (shape, kernel))
+        compiled = lower_for("cpu", step, *types).compile({"xla_backend_optimization_level": 3})
+        return peak_bytes(compiled)
+
+    assert peak(lambda *args: jaxops.conv(*args, padding="SAME", groups=groups)) <= 1.02 * peak(
+        stock
+    )

@@ -1,0 +1,99 @@
+"""``lean`` takes what lowers the peak, leaves the rest, and is never worse than JAX alone."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxops
+from jaxops._base.compat import JAX_VERSION
+from jaxops._report import cudnn
+from jaxops._report.compiler import lower_for, peak_bytes
+from tests.support.lean import plan_of, taking_plan
+
+pytest.importorskip("optax", reason="needs the extra examples")
+
+from tests.support.ordinary import PROGRAMS, array, cross_entropy, energy
+
+NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the estimator follows the newest XLA")
+# On each of these some plan that looks good needs more than stock.
+TRAPS = {
+    "cpu": ("linear probe", "long filter", "first convolution", "depthwise multiplier"),
+    "h100": ("label smoothing", "entropy bonus", "capped head"),
+}
+
+
+def lowered(target, loss, types, recompute):
+    chosen = loss if recompute is None else jaxops.lean(loss, recompute=recompute)
+    with cudnn.assumed():
+        return lower_for(target, jax.value_and_grad(chosen), *types)
+
+
+@NEWEST
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        pytest.param(target, name, marks=() if name in TRAPS[target] else pytest.mark.full)
+        for target in TRAPS
+        for name in PROGRAMS
+    ],
+)
+def test_it_is_never_worse(target, name, request):
+    if target != "cpu":
+        request.getfixturevalue("gpu_compiler")
+    program = PROGRAMS[name](1, jnp.float32 if target == "cpu" else jnp.bfloat16)
+    stock, *others = (lowered(target, *program, share) for share in (None, 0, 0.1, 1 / 3, 1))
+    limit = 1.02 * peak_bytes(stock.compile())
+    for step in {step.as_text(): step for step in others}.values():
+        assert peak_bytes(step.compile()) <= limit
+
+
+@pytest.mark.parametrize("recompute", [0, 1])
+def test_with_nothing_to_gain_the_program_is_jax_s_own(recompute):
+    def loss(kernel, x):
+        return jnp.tanh(x @ kernel).sum()
+
+    types = array(jnp.float32, 256, 256), array(jnp.float32, 4096, 256)
+    ours, stock = (lowered("cpu", loss, types, share).as_text() for share in (recompute, None))
+    assert ours == stock
+
+
+def attend(x):
+    return jax.nn.softmax(x @ x.mT) @ x
+
+
+def test_each_option_is_weighed_alone():
+    """The allowance would pay for both, but the head's logits are freed before the peak."""
+
+    def loss(operands, labels):
+        x, kernel = operands
+        return jnp.sin(cross_entropy(attend(x)[:, :40].reshape(-1, 32) @ kernel, labels)).sum()
+
+    types = [array(jnp.float32, 8, 4096, 32), array(jnp.float32, 32, 4096)], array(jnp.int32, 320)
+    with taking_plan(-1):
+        assert len(plan_of(loss, *types, recompute=1).options) == 2
+    (option,) = plan_of(loss, *types, recompute=1).options
+    assert option.name == "dot_product_attention"
+
+
+def test_the_allowance_goes_to_the_loop_where_it_frees_most():
+    """Both loops do as many FLOPs, but the narrow one's products are 16 times as large."""
+
+    def loop(kernels, x):
+        def layer(x, kernel):
+            for _ in range(4):
+                x = jnp.sin(x @ kernel)
+            return x, ()
+
+        return energy(lax.scan(layer, x, kernels)[0])
+
+    def loss(kernels, inputs):
+        return sum(map(loop, kernels, inputs))
+
+    kernels = [array(jnp.float32, 8, width, width) for width in (32, 512)]
+    inputs = [array(jnp.float32, rows, width) for rows, width in ((65536, 32), (256, 512))]
+    plan = plan_of(loss, kernels, inputs, recompute=0.13)
+    spent = {option.replaces.outputs[0].shape[-1]: option.flops for option in plan.options}
+    assert not spent.get(512)
+    # An equal share for each loop would be half of this.
+    assert 0.11 * plan.region.plain_flops < spent[32] <= 0.13 * plan.region.plain_flops
