@@ -116,13 +116,22 @@ def _buffers(
         buffer.is_result = True
 
     # A result may overwrite an operand of its size that nothing reads afterwards.
+    kept = _summed_twice(reads) if target.is_gpu else set()
     for array, buffer in own.items():
-        for source in filter(None, map(shared.get, reads[array] if _can_overwrite(array) else ())):
+        operands = [each for each in reads[array] if each not in kept and _can_overwrite(array)]
+        for source in filter(None, map(shared.get, operands)):
             is_alike = source.bytes == buffer.bytes and source.array.value.size == array.value.size
             if is_alike and source.last == buffer.first and not source.is_result:
                 source.last -= 1
                 break
     return [*own.values(), *scratch.values()]
+
+
+def _summed_twice(reads: Reads) -> set[Array]:
+    """A GPU fuses an array's totals with its other reader. With two, that cannot overwrite it."""
+    sums = (array for array in reads if array.kind is Kind.REDUCTION and array.value.size == 1)
+    counts = collections.Counter(source for array in sums for source in reads[array])
+    return {source for source, count in counts.items() if count > 1}
 
 
 def _can_overwrite(array: Array) -> bool:

@@ -30,6 +30,11 @@ def slow_and_shared(x, w):
     return ((wave - wave.mean(0)) ** 2).sum()
 
 
+def two_totals(x, w):
+    stored = barrier(2 * x)
+    return barrier(-stored).max(), (stored**2).sum(), (stored**3).sum()
+
+
 def stacking_loop(x, w):
     return lax.scan(lambda x, _: (x @ w, x), x, length=5)[1].sum()
 
@@ -44,6 +49,7 @@ PROGRAMS = {
     "a product is stored": (lambda x, w: (x @ w).max(), 1),
     "an operand is freed after its last reader": (lambda x, w: (x @ w @ w @ w @ w).max(), 2),
     "pointwise work overwrites its input": (lambda x, w: barrier(-barrier(2 * x)).max(), 1),
+    "but not beside two of its totals": (two_totals, 2),
     "a later reader keeps an array": (skip_connection, 3),
     "equal steps are merged": (lambda x, w: ((x @ w) * (x @ w)).max(), 1),
     "a dead step is dropped": (lambda x, w: (x @ w, x.sum())[1], 0),
