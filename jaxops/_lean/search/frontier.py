@@ -115,4 +115,5 @@ def _is_safer(plan: Plan, cheaper: Sequence[Plan]) -> bool:
     is_tied = target.worth_more_work * plan.peak <= min(each.peak for each in cheaper)
     work = (plan.flops - last.flops) / max(plan.region.plain_flops, 1)
     freed = last.saved_bytes - plan.saved_bytes
-    return is_tied and work > 0 and freed > target.saved_for_work * work * last.peak
+    could_matter = last.saved_bytes > target.saved_near_peak * last.peak
+    return is_tied and could_matter and work > 0 and freed > target.saved_for_work * work * last.peak
