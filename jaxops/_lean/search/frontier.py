@@ -101,19 +101,18 @@ def frontier(plans: Sequence[Plan]) -> list[Plan]:
     found = [plain := plans[0]]
     target = plain.region.target
     for plan in plans[1:]:
+        last = found[-1]
         is_sure = plan.score + target.small < target.surely_below * plain.score
-        is_lower = plan.score < target.worth_more_work * found[-1].score
-        is_lower = is_lower and plan.peak <= found[-1].peak
-        if is_sure and plan.peak <= plain.peak and (is_lower or _is_safer(plan, found)):
+        is_lower = plan.score < target.worth_more_work * last.score
+        if is_sure and plan.peak <= last.peak and (is_lower or _is_safer(plan, last)):
             found.append(plan)
     return found
 
 
-def _is_safer(plan: Plan, cheaper: Sequence[Plan]) -> bool:
-    """Whether its estimate ties with the lowest, and for a little more work it saves much less."""
-    target, last = plan.region.target, cheaper[-1]
-    is_tied = target.worth_more_work * plan.peak <= min(each.peak for each in cheaper)
+def _is_safer(plan: Plan, last: Plan) -> bool:
+    """Whether for a little more work it saves much less, in case that is what makes the peak."""
+    target = plan.region.target
     work = (plan.flops - last.flops) / max(plan.region.plain_flops, 1)
     freed = last.saved_bytes - plan.saved_bytes
     could_matter = last.saved_bytes > target.saved_near_peak * last.peak
-    return is_tied and could_matter and work > 0 and freed > target.saved_for_work * work * last.peak
+    return could_matter and work > 0 and freed > target.saved_for_work * work * last.peak
