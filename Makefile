@@ -58,7 +58,7 @@ examples: $(DEV)/.ready
 	$(DEV)/bin/python -m examples.haiku_cnn
 
 figures: $(DEV)/.ready
-	for name in reference accuracy quantization memory lean placed_ops transformer_ops gpu speed; do \
+	for name in reference accuracy quantization memory estimate meshes lean placed_ops transformer_ops gpu speed; do \
 		$(DEV)/bin/python -m benchmarks.$$name --write || exit 1; \
 	done
 

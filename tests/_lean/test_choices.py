@@ -8,7 +8,7 @@ from jax import lax
 import jaxops
 from jaxops._base.compat import JAX_VERSION
 from jaxops._report import cudnn
-from jaxops._report.compiler import lower_for, peak_bytes
+from jaxops._report.compiler import peak_bytes, tracing_for
 from tests.support.lean import plan_of, taking_plan
 
 pytest.importorskip("optax", reason="needs the extra examples")
@@ -25,8 +25,8 @@ TRAPS = {
 
 def lowered(target, loss, types, recompute):
     chosen = loss if recompute is None else jaxops.lean(loss, recompute=recompute)
-    with cudnn.assumed():
-        return lower_for(target, jax.value_and_grad(chosen), *types)
+    with tracing_for(target, *types) as placed, cudnn.assumed():
+        return cudnn.lower_with_stand_in(jax.jit(jax.value_and_grad(chosen)).trace(*placed))[0]
 
 
 @NEWEST
