@@ -17,8 +17,9 @@ _SHARES = {"Stock": None, "`lean`": 0, "`lean`, `recompute=1/3`": 1 / 3}
 def _cells(layout: str, kind: AxisType) -> Iterator[str]:
     is_alone = layout == "one device"
     tokens = 4 if is_alone else 16, 1024
-    model = llama(layout, kind, devices("h100", 4), tokens=tokens, width=1024, dtype=jnp.bfloat16)
-    stock, *others = (compile_step(*model, share) for share in _SHARES.values())
+    cards = devices("h100", 4)
+    mesh, loss, types = llama(layout, kind, cards, tokens=tokens, width=1024, dtype=jnp.bfloat16)
+    stock, *others = (compile_step(mesh, loss, types, share) for share in _SHARES.values())
     yield f"{peak_bytes(stock) / 2**20:,.0f}"
     for step in others:
         sent, stock_sent = (communicated_bytes(each).total() for each in (step, stock))

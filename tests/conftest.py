@@ -1,4 +1,3 @@
-import collections
 import gc
 import os
 from hashlib import sha1
@@ -66,15 +65,12 @@ def quick_compile():
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every cell of the generated matrices")
-    parser.addoption("--sparse", action="store_true", help="run a quarter of each large matrix")
+    parser.addoption("--sparse", action="store_true", help="run a quarter of the cases")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
     if config.getoption("--sparse"):
-        cases = collections.Counter(item.function for item in items)
         # By a hash, as every fourth case would always miss the same parameter.
-        items[:] = [
-            i for i in items if cases[i.function] <= 8 or sha1(i.name.encode()).digest()[0] % 4 == 0
-        ]
+        items[:] = [item for item in items if sha1(item.name.encode()).digest()[0] % 4 == 0]

@@ -19,7 +19,7 @@ NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the estimator follows
 # On each of these some plan that looks good needs more than stock.
 TRAPS = {
     "cpu": ("linear probe", "long filter", "first convolution", "depthwise multiplier"),
-    "h100": ("label smoothing", "entropy bonus", "capped head"),
+    "h100": ("label smoothing", "entropy bonus", "linear probe"),
 }
 
 

@@ -10,6 +10,7 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxops
+from tests.helpers import matrix_cell
 from tests.support.lean import assert_close, normal, taking_plan
 
 WIDTH, CLASSES = 32, 4096
@@ -56,9 +57,15 @@ def mesh_of(kind):
     return jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
 
 
-@pytest.mark.parametrize("recompute", [0, 0.34])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["Auto", "Explicit"])
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "kind", "recompute"),
+    [
+        matrix_cell(name, kind, share, id=f"{name}-{kind.name}-{share}", quick=(i + j + k) % 2 == 0)
+        for i, name in enumerate(LAYOUTS)
+        for j, kind in enumerate([AxisType.Auto, AxisType.Explicit])
+        for k, share in enumerate([0, 0.34])
+    ],
+)
 def test_a_sharded_step(name, kind, recompute):
     layout = LAYOUTS[name]
     expected = jax.jit(jax.value_and_grad(loss))(*arguments())

@@ -151,12 +151,20 @@ def _one_device():
     return jax.sharding.Mesh(jax.devices("cpu")[:1], "device")
 
 
+def _is_per_shard():
+    """JAX takes no second mesh in there."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def _shard_map(inner, *args):
+    if _is_per_shard():
+        return inner(*args)
     return jax.shard_map(inner, mesh=_one_device(), in_specs=jax.P(), out_specs=jax.P())(*args)
 
 
 def _jit_with_shardings(inner, *args):
-    return jax.jit(inner, out_shardings=jax.NamedSharding(_one_device(), jax.P()))(*args)
+    whole = None if _is_per_shard() else jax.NamedSharding(_one_device(), jax.P())
+    return jax.jit(inner, out_shardings=whole)(*args)
 
 
 def _map(body, x, y, key):

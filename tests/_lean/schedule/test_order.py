@@ -84,7 +84,7 @@ def test_a_mask_is_packed_early_and_unpacked_late():
     assert [value.bytes for value in backward.saved if value.step] == [X.size // 8]
 
 
-@pytest.mark.parametrize("repeat", [None, (), {"cos"}, {"dot_general", "sin", "cos"}], ids=str)
+@pytest.mark.parametrize("repeat", [None, (), ("cos",), ("dot_general", "sin", "cos")], ids=str)
 def test_each_step_reads_only_what_is_there(repeat):
     forward, backward = schedules(network, repeat)
     assert set(backward.saved) <= set(forward.outputs)
