@@ -55,7 +55,8 @@ def _proposals(variants: Sequence[Variant], region: Region) -> Iterator[Plan]:
             for boundaries in (*variant.repeats.coarse, ()):
                 ladders.append((variant, boundaries))
                 yield _fullest(ladders[-1])
-            yield from _with_less_work(min(ladders, key=_score))
+            for ladder in sorted(ladders, key=_score)[:2]:
+                yield from _with_less_work(ladder)
         ladders.sort(key=_score)
         # A body's parent may want to give it any part of the allowance.
         yield from _evenly(ladders[0]) if region.iterations else ()
