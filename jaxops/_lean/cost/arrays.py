@@ -7,10 +7,12 @@ from jaxops._lean.cost.target import Target
 from jaxops._lean.graph import axes
 from jaxops._lean.graph.graph import Graph, Operation, Step, Value
 from jaxops._lean.graph.rules import RULES, Kind, Rule
+from jaxops._lean.graph.sharding import as_multiplied
 
 _COPY = Operation("transpose", RULES["transpose"], Kind.VIEW)
 _SLICE = Operation("dynamic_slice", RULES["dynamic_slice"], Kind.VIEW)
 _NO_RULE = Rule()
+_GATHER = Operation("all_gather", _NO_RULE, Kind.OPAQUE)
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -110,19 +112,29 @@ class _Flattening:
         operation = step.operation
         key = operation.signature or operation.name, *operands
         if (found := self._known.get(key)) is None:
-            if operation.rule.rearranged and self._target.copies_to_rearrange:
-                for index in operation.rule.rearranged(step.equation):
-                    operands[index] = self._copied(operands[index], call or step)
+            if operation.rule.flops:
+                operands = [self._readable(step, *each, call) for each in enumerate(operands)]
             read = [each for each in dict.fromkeys(operands) if isinstance(each, Array)]
             shared = step, read, len(self.arrays), operation.kind, operation.rule, call
             found = self._known[key] = [Array(value, *shared) for value in step.outputs]
             self.arrays += found
         return found
 
-    def _copied(self, operand: _Operand, reader: Step) -> _Operand:
+    def _readable(
+        self, product: Step, index: int, operand: _Operand, call: Step | None
+    ) -> _Operand:
+        """XLA gathers or copies an operand that a product cannot read as it lies."""
         if isinstance(operand, Value):
             return operand
-        return self._computed(Step(_COPY, [operand.value], [operand.value]), [operand], reader)[0]
+        target, rearranged = self._target, product.rule.rearranged
+        given = product.inputs[index]
+        if target.is_partitioned and (held := as_multiplied(product)[index]) is not given:
+            gather = Step.making(_GATHER, [operand.value], [held])
+            (operand,) = self._computed(gather, [operand], call or product)
+        if target.copies_to_rearrange and rearranged and index in rearranged(product.equation):
+            copy = Step(_COPY, [operand.value], [operand.value])
+            (operand,) = self._computed(copy, [operand], call or product)
+        return operand
 
 
 def _with_scatter_folded(step: Step, operands: list[_Operand]) -> tuple[Step, list[_Operand]]:

@@ -25,7 +25,8 @@ def stored(users: Users, results: Collection[Array], target: Target) -> dict[Arr
         sources: Sources = {}
         for operand in array.operands:
             sources.update(fused.get(operand, {operand: None}))
-        if library.get(array, array) is not array:
+        is_accumulated = target.is_gpu and _is_accumulated(array, users, results)
+        if is_accumulated or library.get(array, array) is not array:
             fused[array] = sources
             continue
         if array in fusions:
@@ -42,6 +43,15 @@ def stored(users: Users, results: Collection[Array], target: Target) -> dict[Arr
                 continue
         found[array] = sources
     return found
+
+
+def _is_accumulated(array: Array, users: Users, results: Collection[Array]) -> bool:
+    """A GPU adds a product to a running total, such as a loop's carry, as it makes it."""
+    if not array.rule.flops or array in results or len(users[array]) != 1:
+        return False
+    (total,) = users[array]
+    is_carried_in = any(term.step is None and term.value.shape for term in total.operands)
+    return total.rule.is_sum and is_carried_in and all(each in results for each in users[total])
 
 
 def _reads_less_if_fused(array: Array, sources: Sources, count: int, target: Target) -> bool:

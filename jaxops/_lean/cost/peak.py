@@ -13,6 +13,7 @@ from jaxops._lean.cost.arrays import Array, as_loop_body, flattened, is_stacked
 from jaxops._lean.cost.target import Target
 from jaxops._lean.graph.graph import Graph, Step, Value
 from jaxops._lean.graph.rules import Kind
+from jaxops._lean.graph.sharding import as_multiplied
 
 Reads = Mapping[Array, Collection[Array]]
 _NEGLIGIBLE = 1 / 256  # This share of the largest buffer is too small to be worth placing.
@@ -143,6 +144,10 @@ def _can_overwrite(array: Array) -> bool:
 def _scratch_bytes(array: Array, target: Target) -> int:
     """What a step needs while it runs. For a loop or a branch that is the peak of its body."""
     assert array.step is not None
+    if array.rule.flops and target.is_partitioned:
+        unscattered = as_multiplied(array.step)[-1]
+        if unscattered.bytes > array.value.bytes:
+            return unscattered.bytes
     if array.rule.scratch:
         return int(array.rule.scratch(array.step.equation, target.is_gpu) * array.value.bytes)
     for body in array.step.bodies:

@@ -163,6 +163,27 @@ def places_by_label(step: Step) -> dict[Hashable, list[Place]]:
     return found
 
 
+def as_multiplied(product: Step) -> list[Value]:
+    """Its operands and its result, as each device holds them while it runs.
+
+    A mesh axis can split only one of a product's axes, and the largest array decides which. So
+    under FSDP a weight is gathered first, and its gradient is whole until it is scattered.
+    """
+    values = *product.inputs, *product.outputs
+    labelled = [*zip(values, product.rule.labels(product.equation), strict=True)]
+    decided: dict[MeshAxis, Hashable] = {}
+    for value, labels in sorted(labelled, key=lambda pair: pair[0].size):
+        for label, split in zip(labels, value.layout, strict=False):
+            decided.update(dict.fromkeys(split, label))
+
+    def held(value: Value, labels: Iterable[Hashable]) -> Value:
+        pairs = zip(labels, value.layout, strict=False)
+        layout = tuple(frozenset(a for a in split if decided[a] == label) for label, split in pairs)
+        return value if layout == value.layout else Value.of(value.aval, layout)
+
+    return [held(value, labels) for value, labels in labelled]
+
+
 def _copied(graph: Graph, spread: _Spread) -> Graph:
     def placed(value: Value) -> Value:
         return Value.of(value.aval, spread.layout(value))

@@ -39,6 +39,11 @@ def stacking_loop(x, w):
     return lax.scan(lambda x, _: (x @ w, x), x, length=5)[1].sum()
 
 
+def accumulating_loop(x, w):
+    total, _ = lax.scan(lambda total, n: (total + x @ (n * w), None), x, jnp.arange(5.0))
+    return total.max()
+
+
 def branches(x, w):
     return lax.cond(x[0, 0] > 0, skip_connection, lambda x, w: (x @ w).sum(), x, w)
 
@@ -60,6 +65,7 @@ PROGRAMS = {
     "the larger branch counts": (branches, 3),
     "a slow result with two readers is stored": (slow_and_shared, 1),
     "a loop holds its stack, its carry and its body's product": (stacking_loop, 5 + 1 + 1),
+    "a product is added to a carry in place": (accumulating_loop, 1),
 }
 
 
@@ -97,3 +103,20 @@ def test_bytes_are_for_one_device(spec, devices, kind):
     with jax.sharding.use_abstract_mesh(AbstractMesh((2, 4), ("a", "b"), (kind,) * 2)):
         found = estimated(lambda x, w: skip_connection(place(x, spec), w), X, W)
     assert found.peak == pytest.approx(3 * GIB / devices, rel=1e-3)
+
+
+def test_a_weight_is_gathered_once_and_its_gradient_is_whole_at_first():
+    mesh = AbstractMesh((4,), ("a",), (AxisType.Explicit,))
+    rows = jax.NamedSharding(mesh, P("a"))
+    x = jax.ShapeDtypeStruct((2**16, 2**14), jnp.float32, sharding=rows)  # 1 GiB a device
+    w = jax.ShapeDtypeStruct((2**14, 2**14), jnp.float32, sharding=rows)  # 1 GiB in all
+
+    def alive(function):
+        with jax.sharding.use_abstract_mesh(mesh):
+            return sorted(each.bytes / GIB for each in estimated(function, x, w).alive)
+
+    def dot(left, right):
+        return jnp.dot(left, right, out_sharding=P("a"))
+
+    assert alive(lambda x, w: dot(dot(x, w), w).max()) == [1, 1, 1]
+    assert alive(lambda x, w: dot(x.T, x).max()) == [1 / 4, 1]
