@@ -29,6 +29,7 @@ from tests.support.ordinary import PROGRAMS
 
 _SHARES = {"stock": None, "lean": 0, "lean 0.1": 0.1, "lean 1/3": 1 / 3}
 _DTYPES = {"h100": jnp.bfloat16, "cpu": jnp.float32}
+_MODELS = {"h100": FULL, "cpu": SMALL}
 
 
 class Peak(NamedTuple):
@@ -71,7 +72,7 @@ def _program_row(target: str, name: str) -> Row:
 
 
 def _model_row(target: str, name: str) -> Row:
-    model = (SMALL if target == "cpu" else FULL)[name]
+    model = _MODELS[target][name]
     attention = None if target == "cpu" else opaque_attention
     style = functools.partial(Style, dtype=_DTYPES[target], fused_attention=attention)
     stored = memory.stored()[f"{target}: {name}"]
@@ -110,9 +111,9 @@ def main() -> None:
     choice.add_argument("--only", default="", help='a pattern, such as "h100: label"')
     choice.add_argument("--write", action="store_true", help="update the tables")
     options = parser.parse_args()
-    jobs = dict.fromkeys(PROGRAMS, _program_row) | dict.fromkeys(FULL, _model_row)
     summaries = []
-    for target in _DTYPES:
+    for target, models in _MODELS.items():
+        jobs = dict.fromkeys(PROGRAMS, _program_row) | dict.fromkeys(models, _model_row)
         rows = {}
         for name, job in jobs.items():
             if re.search(options.only, f"{target}: {name}", re.I):
