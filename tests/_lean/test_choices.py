@@ -1,5 +1,7 @@
 """``lean`` takes what lowers the peak, leaves the rest, and is never worse than JAX alone."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -97,3 +99,24 @@ def test_the_allowance_goes_to_the_loop_where_it_frees_most():
     assert not spent.get(512)
     # An equal share for each loop would be half of this.
     assert 0.11 * plan.region.plain_flops < spent[32] <= 0.13 * plan.region.plain_flops
+
+
+@NEWEST
+def test_a_little_work_that_halves_what_is_saved_settles_a_tie():
+    """The last layer's hidden array is alive at the peak whether it is saved or repeated."""
+
+    def layer(kernels, x, sizes):
+        up, down = kernels
+        return x + lax.ragged_dot(jax.nn.silu(lax.ragged_dot(x, up, sizes)), down, sizes)
+
+    def loss(layers, x, sizes, layer=layer):
+        for kernels in layers:
+            x = layer(kernels, x, sizes)
+        return energy(x)
+
+    kernels = array(jnp.float32, 4, 64, 512), array(jnp.float32, 4, 512, 64)
+    types = [kernels] * 6, array(jnp.float32, 16384, 64), array(jnp.int32, 4)
+    ours = jaxops.report(jaxops.lean(loss, recompute=0.4), *types)
+    by_hand = jaxops.report(functools.partial(loss, layer=jax.checkpoint(layer)), *types)
+    assert ours.saved_bytes <= by_hand.saved_bytes
+    assert ours.temp_bytes <= by_hand.temp_bytes

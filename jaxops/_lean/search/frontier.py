@@ -105,15 +105,21 @@ def frontier(plans: Sequence[Plan]) -> list[Plan]:
         last = found[-1]
         is_sure = plan.score + target.small < target.surely_below * plain.score
         is_lower = plan.score < target.worth_more_work * last.score
-        if is_sure and plan.peak <= last.peak and (is_lower or _is_safer(plan, last)):
+        if is_sure and ((is_lower and plan.peak <= last.peak) or _is_safer(plan, found)):
             found.append(plan)
     return found
 
 
-def _is_safer(plan: Plan, last: Plan) -> bool:
+def _is_safer(plan: Plan, cheaper: Sequence[Plan]) -> bool:
     """Whether for a little more work it saves much less, in case that is what makes the peak."""
-    target = plan.region.target
+    target, last = plan.region.target, cheaper[-1]
     work = (plan.flops - last.flops) / max(plan.region.plain_flops, 1)
     freed = last.saved_bytes - plan.saved_bytes
-    could_matter = last.saved_bytes > target.saved_near_peak * last.peak
-    return could_matter and work > 0 and freed > target.saved_for_work * work * last.peak
+    price = target.saved_for_work * work
+    if work <= 0 or freed <= price * last.peak:
+        return False
+    if plan.peak <= last.peak and last.saved_bytes > target.saved_near_peak * last.peak:
+        return True
+    # What is saved is known exactly, so freeing most of it cheaply settles a tie between estimates.
+    is_tied = target.worth_more_work * plan.peak <= min(each.peak for each in cheaper)
+    return is_tied and freed > max(plan.saved_bytes, price * last.saved_bytes)
