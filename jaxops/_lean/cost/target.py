@@ -23,7 +23,8 @@ class Target:
     worth_more_work: float = 0.95
     # Or for each 1% more FLOPs it saves so many per cent of the peak less. That figure is exact.
     saved_for_work: float = 6
-    saved_near_peak: float = 0.7  # That counts only while it saves over this share of the peak.
+    # That counts while it saves over this share of the peak, or to settle a tie between estimates.
+    saved_near_peak: float = 0.7
     # An option that costs FLOPs stays only if it brings the peak down to this share.
     worth_keeping: float = 0.99
     # One that costs none, and is often faster, goes only if the peak falls to this share.

@@ -98,7 +98,7 @@ def _evenly(ladder: _Ladder) -> Iterator[Plan]:
 
 
 def frontier(plans: Sequence[Plan]) -> list[Plan]:
-    """JAX's own plan, then each candidate that needs clearly less than all with less work."""
+    """JAX's own plan, then each candidate that needs clearly less than the cheaper, or is safer."""
     found = [plain := plans[0]]
     target = plain.region.target
     for plan in plans[1:]:
