@@ -38,6 +38,7 @@ def lean(
 def lean(fn: Any = None, *, recompute: float = 0.0) -> Any:
     """``fn``, with the same values and gradients, and residuals chosen over its whole graph.
 
+    A large array that is made and then reduced, such as the logits, is made a tile at a time.
     Wrap the loss, and differentiate the result. ``fn`` is traced as ``jax.jit`` would trace it, so
     it must be pure, apart from updates to the NNX objects among its arguments. Arguments that are
     not arrays stay as they are. Without ``fn``, this gives a decorator.

@@ -10,6 +10,7 @@ from jaxops._base import compat
 from jaxops._base.options import preferences, preferring
 from jaxops._lean.emit.bodies import as_if_inside, with_plans
 from jaxops._lean.graph.graph import Operation, Step, Value
+from jaxops._lean.graph.jaxprs import carries
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.rules import Kind, Rule, iterations
 from jaxops._lean.plan import Option, Plan, Region
@@ -40,24 +41,18 @@ def _is_in_our_op(step: Step) -> bool:
     return any(scope.startswith("jaxops.") for scope in compat.scopes(step.equation))
 
 
-def _carries(step: Step) -> range:
-    """Their positions among the operands. Among the results they come first."""
-    constants, carried = compat.scan_counts(step.equation) if step.rule.is_loop else (0, 0)
-    return range(constants, constants + carried)
-
-
 def _argnums(step: Step, with_tangents: set[Value]) -> tuple[int, ...]:
     """A carry has a tangent if any iteration gives it one."""
     found = {i for i, v in enumerate(step.operands_of(step.bodies[0])) if v in with_tangents}
-    found |= {i for i, v in zip(_carries(step), step.outputs, strict=False) if v in with_tangents}
+    found |= {i for i, v in zip(carries(step), step.outputs, strict=False) if v in with_tangents}
     return tuple(sorted(found))
 
 
 def _freed(step: Step, from_data: set[Value]) -> frozenset[int]:
     """The body's inputs that stay in memory only if it saves them."""
-    operands, carries = step.operands_of(step.bodies[0]), _carries(step)
-    computed = (i for i, value in enumerate(operands) if value in from_data and i >= carries.stop)
-    return frozenset([*carries, *computed])
+    operands, carried = step.operands_of(step.bodies[0]), carries(step)
+    computed = (i for i, value in enumerate(operands) if value in from_data and i >= carried.stop)
+    return frozenset([*carried, *computed])
 
 
 def _frontiers(
@@ -73,7 +68,10 @@ def _frontiers(
     if step.rule.is_per_shard:
         target = dataclasses.replace(target, mesh=jax.sharding.get_abstract_mesh())
     budget = None if region.budget is None else region.budget / count
-    inner = Region(target, budget, region.plain_flops, count, freed)
+    policy = region.policy
+    if step.rule.is_checkpoint:
+        policy = step.params["policy"] or jax.checkpoint_policies.nothing_saveable
+    inner = Region(target, budget, region.plain_flops, count, freed, policy)
     return [planner(Joint(body, argnums, outer.derivatives), inner) for body in step.bodies]
 
 
@@ -93,5 +91,6 @@ def _options(step: Step, frontiers: Sequence[list[Plan]], alike: Hashable) -> It
             flops * chosen[0].region.iterations,
             max(sum(gains), 1),
             alike,
+            frozenset([step]),
             chosen,
         )

@@ -9,6 +9,7 @@ from jaxops._lean.graph.rules import Kind
 from jaxops._lean.plan import Fate, Option, Plan
 from jaxops._lean.schedule.steps import PACK, unpacking
 from jaxops._lean.search.obstacles import obstacles
+from jaxops._lean.tiles.options import TileOption
 
 
 class Remaining(NamedTuple):
@@ -76,11 +77,14 @@ class _Reasons:
 
     def saved(self, value: Value) -> str:
         if option := self.option_of(value.step):
-            return f"{option.name} keeps it for its gradient"
+            keeper = "the loop over tiles" if isinstance(option, TileOption) else option.name
+            return f"{keeper} keeps it for the gradient"
         if value.step is None:
             return "it is an input of the body, from which the rest is repeated"
         if (step := self._in_the_way(value)) is None:
             return "it takes no more to save than what it is made from"
+        if isinstance(self.option_of(step), TileOption):
+            return "a loop over tiles is never repeated"
         if step in self._obstacles:
             return f"{step.name} {self._obstacles[step].value}"
         if step.flops > self._unspent or not step.flops:

@@ -1,5 +1,6 @@
 """The planner's stages in order: a jaxpr, its graph, the options, the candidates, one plan."""
 
+import dataclasses
 from typing import Any
 
 from jaxops._lean.bodies import body_options
@@ -10,7 +11,9 @@ from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.sharding import laid_out, mesh_in
 from jaxops._lean.options.replacements import matches
 from jaxops._lean.plan import Plan, Region
-from jaxops._lean.search.frontier import candidates, frontier
+from jaxops._lean.search.frontier import candidates, frontier, ranked
+from jaxops._lean.search.larger_tiles import with_larger_tiles
+from jaxops._lean.tiles.options import Tiler
 
 
 def differentiate(jaxpr: Any, argnums: tuple[int, ...]) -> Joint | None:
@@ -28,11 +31,21 @@ def plan_for(plain: Joint, recompute: float) -> Plan:
     """The lowest peak that the allowance is worth."""
     budget = recompute * plain.flops if recompute else None
     region = Region(Target.current(plain.derivatives.mesh), budget, plain.flops)
-    return plans_of(plain, region)[-1]
+    (plan,) = plans_of(plain, region)
+    return plan
 
 
 def plans_of(plain: Joint, region: Region) -> list[Plan]:
-    """The frontier of a function or of a body: from JAX's own plan to the one with most work."""
-    options = [match.option for match in matches(plain.graph, region.target)]
+    """A body's frontier, from JAX's own plan to the most work. A function's has only its last."""
+    options = [*matches(plain.graph, region)]
     options += body_options(plain, region, plans_of)
-    return frontier(candidates(plain, options, region))
+    tiler = Tiler(plain, region, options)
+    plans = candidates(plain, tiler.around_arrays, region)
+    # A loop around many layers slows them all, and repeats nothing inside a tile.
+    wanted = region.target.worth_wide_tiles * min(plan.peak for plan in plans)
+    if wide := tiler.across_layers(fewest_tiles=plans[0].peak / max(wanted, 1)):
+        plans += (plan for plan in candidates(plain, wide, region) if plan.peak <= wanted)
+    kept = frontier(ranked(plans))[0 if region.iterations else -1 :]
+    found = (with_larger_tiles(plan, plain, tiler) for plan in kept)
+    blockers = tiler.blockers
+    return [dataclasses.replace(plan, blockers=blockers) for plan in found]

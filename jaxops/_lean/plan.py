@@ -1,8 +1,11 @@
 """What the planner decides, as plain data."""
 
 import enum
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+import jax.ad_checkpoint
 
 from jaxops._base import options
 from jaxops._lean.cost.peak import Estimate
@@ -34,6 +37,7 @@ class Region:
         plain_flops: those of the whole step's products, as JAX would run it.
         iterations: how many times its residuals are stacked. It is 0 for the whole function.
         stored_only_if_saved: the positions of the inputs that are otherwise freed.
+        policy: that of the ``jax.checkpoint`` whose body it is.
     """
 
     target: Target
@@ -41,6 +45,15 @@ class Region:
     plain_flops: int
     iterations: int = 0
     stored_only_if_saved: frozenset[int] = frozenset()
+    policy: Callable[..., Any] | None = None
+
+    def is_saved_by_policy(self, step: Step) -> bool:
+        if self.policy is None:
+            return False
+        types = (value.aval for value in step.inputs)
+        fate = self.policy(step.equation.primitive, *types, **step.params)
+        is_saved = bool(fate) and fate is not jax.ad_checkpoint.Recompute
+        return is_saved or any(self.is_saved_by_policy(s) for b in step.bodies for s in b.steps)
 
 
 class Fate(enum.Enum):
@@ -59,6 +72,7 @@ class Option(Substitute):
         flops: those that it spends again.
         gain: about how many bytes it frees. This only ranks the options; an estimate decides.
         alike: it is equal for options that differ only in their place, as in a model's layers.
+        covers: the steps whose work it does.
         children: the plan of each body.
     """
 
@@ -66,10 +80,17 @@ class Option(Substitute):
     flops: int
     gain: float
     alike: Hashable
+    covers: frozenset[Step]
     children: tuple["Plan", ...] = ()
 
     @property
+    def must_gain(self) -> bool:
+        """Whether it takes time, and so stays only if it lowers the peak."""
+        return self.flops > 0
+
+    @property
     def replaces(self) -> Step:
+        """The user's step that stands for all that it covers."""
         return self.step.outputs[0].maker
 
 
@@ -83,6 +104,8 @@ class Plan:
         flops: all that it spends again, with its options.
         saved_bytes: what one run keeps for the backward pass, besides what is in memory anyway.
         estimate: of its peak on one device.
+        cut: the boundaries and the allowance of the cut that gave the ``fates``.
+        blockers: the steps that keep a large array from being tiled.
     """
 
     region: Region
@@ -92,6 +115,8 @@ class Plan:
     flops: int
     saved_bytes: int
     estimate: Estimate
+    cut: tuple[tuple[int, ...], float | None] | None = None
+    blockers: tuple[Step, ...] = ()
 
     @property
     def changes_nothing(self) -> bool:

@@ -11,7 +11,6 @@ import jax
 
 from jaxops._base import compat
 from jaxops._lean import pipeline
-from jaxops._lean.graph.fingerprint import fingerprint
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.plan import Plan, Request
 
@@ -48,11 +47,7 @@ def _plan(jaxpr: Any, argnums: tuple[int, ...], request: Request, is_eager: bool
     if not is_eager:
         return pipeline.plan_for(plain, request.recompute)
     # Outside jit each call traces the function anew, since what it closes over may have changed.
-    # Both passes are compared, as that may show only in a custom derivative.
-    forward, backward = plain.forward, plain.whole_backward
-    inputs, outputs = [*forward.inputs, *backward.inputs], [*plain.outputs, *backward.outputs]
-    key = fingerprint([*forward.steps, *backward.steps], outputs, inputs), argnums
-    return _eager_plan(_Program(key, plain), request)
+    return _eager_plan(_Program(plain.fingerprint, plain), request)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import collections
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxops._base.public import public
 from jaxops._lean import explain
 from jaxops._lean.graph.graph import Step
 from jaxops._lean.graph.rules import RULES
 from jaxops._lean.plan import Fate, Plan
+from jaxops._lean.tiles.options import TileOption
 from jaxops._report.display import Shown, size_text, type_text
 from jaxops._report.sites import Site, library_function, site_of
 
@@ -39,6 +40,8 @@ class PlanSummary(Shown):
     Attributes:
         repeated: how many arrays each primitive makes again.
         replaced: how often each of our ops took the place of the code at a line.
+        tiled: how many loops over tiles there are, by the largest array, its line and the tiles.
+        not_tiled: the primitives that need a large array whole, with their lines.
         packed: the number of masks that are saved as bits.
         extra_flops: the share of the product FLOPs that it spends again.
         remaining: the arrays that are saved or in memory at the estimated peak, largest first.
@@ -49,16 +52,23 @@ class PlanSummary(Shown):
     packed: int
     extra_flops: float
     remaining: tuple[RemainingArrays, ...]
+    tiled: dict[tuple[str, str, int], int] = field(default_factory=dict)
+    not_tiled: tuple[tuple[str, str], ...] = ()
 
     def _notes(self) -> list[str]:
-        if not (self.repeated or self.replaced or self.packed):
-            return [_NOTHING]
+        blockers = ", ".join(f"{op}{_at(source)}" for op, source in self.not_tiled[:_SHOWN])
+        whole = [f"No tiles: a large array is needed whole by {blockers}"] * bool(blockers)
+        if not (self.repeated or self.replaced or self.packed or self.tiled):
+            return [_NOTHING, *whole]
+        tiled = [f"{n} × {a}{_at(at)} in {tiles} tiles" for (a, at, tiles), n in self.tiled.items()]
         common = collections.Counter(self.repeated).most_common()
         products = [f"{count} × {name}" for name, count in common if RULES[name].flops]
         others = sum(count for name, count in common if not RULES[name].flops)
         repeats = [*products, *[f"{others:,} cheaper steps"] * bool(others)]
         replaced = [f"{n} × {op}{_at(source)}" for (op, source), n in self.replaced.items()]
         return [
+            f"Tiled:    {', '.join(tiled) or 'nothing'}",
+            *whole,
             f"Repeated: {', '.join(repeats) or 'nothing'}",
             f"Replaced: {', '.join(replaced) or 'nothing'}",
             f"Packed:   {self.packed or 'no'} mask{'s' * (self.packed != 1)}",
@@ -88,6 +98,8 @@ def summarise(plans: Collection[Plan]) -> PlanSummary | None:
         return None
     repeated: collections.Counter[str] = collections.Counter()
     replaced: collections.Counter[tuple[str, str]] = collections.Counter()
+    tiled: collections.Counter[tuple[str, str, int]] = collections.Counter()
+    blockers: dict[tuple[str, str], None] = {}
     packed = 0
     for part, count in (each for plan in plans for each in explain.with_children(plan)):
         for value, fate in (part.fates or {}).items():
@@ -95,12 +107,19 @@ def summarise(plans: Collection[Plan]) -> PlanSummary | None:
             if fate is Fate.REPEAT:
                 repeated[value.maker.name] += count
         for option in part.options:
-            if not option.children:
+            if isinstance(option, TileOption):
+                array = option.area.largest
+                text = type_text(array.aval.dtype, array.shape)
+                tiled[text, _site(array.step).source, option.sized.count] += count
+            elif not option.children:
                 replaced[option.name, _site(option.replaces).source] += count
+        blockers |= {(step.name, _site(step).source): None for step in part.blockers}
     extra = sum(plan.flops for plan in plans)
     share = extra / max(sum(plan.region.plain_flops for plan in plans), 1)
     rows = sorted(_remaining(plans), key=lambda row: -row.bytes)
-    return PlanSummary(dict(repeated), dict(replaced), packed, share, tuple(rows))
+    return PlanSummary(
+        dict(repeated), dict(replaced), packed, share, tuple(rows), dict(tiled), (*blockers,)
+    )
 
 
 def _remaining(plans: Collection[Plan]) -> Iterator[RemainingArrays]:

@@ -11,7 +11,7 @@ import jaxops
 from jaxops._base.compat import JAX_VERSION
 from jaxops._report import cudnn
 from jaxops._report.compiler import peak_bytes, tracing_for
-from tests.support.lean import plan_of, taking_plan
+from tests.support.lean import plan_of, taking_plan, without_tiles
 
 pytest.importorskip("optax", reason="needs the extra examples")
 
@@ -56,7 +56,8 @@ def test_with_nothing_to_gain_the_program_is_jax_s_own(recompute):
         return jnp.tanh(x @ kernel).sum()
 
     types = array(jnp.float32, 256, 256), array(jnp.float32, 4096, 256)
-    ours, stock = (lowered("cpu", loss, types, share).as_text() for share in (recompute, None))
+    with without_tiles():
+        ours, stock = (lowered("cpu", loss, types, share).as_text() for share in (recompute, None))
     assert ours == stock
 
 
@@ -94,7 +95,8 @@ def test_the_allowance_goes_to_the_loop_where_it_frees_most():
 
     kernels = [array(jnp.float32, 8, width, width) for width in (32, 512)]
     inputs = [array(jnp.float32, rows, width) for rows, width in ((65536, 32), (256, 512))]
-    plan = plan_of(loss, kernels, inputs, recompute=0.13)
+    with without_tiles():
+        plan = plan_of(loss, kernels, inputs, recompute=0.13)
     spent = {option.replaces.outputs[0].shape[-1]: option.flops for option in plan.options}
     assert not spent.get(512)
     # An equal share for each loop would be half of this.

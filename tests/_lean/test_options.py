@@ -31,14 +31,7 @@ def attention(q, k, v, change=lambda scores: scores):
     return jnp.einsum("bnts,bsnh->btnh", weights, v).astype("float32").sum()
 
 
-def head(hidden, kernel, product=jnp.matmul):
-    logits = product(hidden, kernel).astype("float32")
-    picked = jnp.take_along_axis(logits, jnp.arange(len(hidden))[:, None], -1)[:, 0]
-    return (jax.nn.logsumexp(logits, -1) - picked).mean()
-
-
-QKV, HEAD = types(*[(2, 256, 4, 16)] * 3), types((4096, 512), (512, 32768))
-KERNELS = {"fmha": (attention, QKV), "mosaic_gpu": (head, HEAD)}
+QKV = types(*[(2, 256, 4, 16)] * 3)
 
 
 def scanned(loss):
@@ -68,12 +61,10 @@ def text(function, args):
     return lowered(jax.grad(function, range(len(args))), args)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("place", PLACES)
-def test_xla_turns_the_kernels_off(place, kernel, gpu_compiler):
-    loss, args = KERNELS[kernel]
-    assert kernel in text(PLACES[place](jaxops.options(), loss), args)
-    assert kernel not in text(PLACES[place](jaxops.options(implementation="xla"), loss), args)
+def test_xla_turns_the_kernels_off(place, gpu_compiler):
+    assert "fmha" in text(PLACES[place](jaxops.options(), attention), QKV)
+    assert "fmha" not in text(PLACES[place](jaxops.options(implementation="xla"), attention), QKV)
 
 
 def test_a_scope_covers_just_its_own_code(gpu_compiler):
@@ -84,26 +75,26 @@ def test_a_scope_covers_just_its_own_code(gpu_compiler):
 
 
 def test_xla_for_a_part_of_what_is_replaced_is_enough(gpu_compiler):
-    product = jaxops.options(implementation="xla")(jnp.matmul)
-    assert "mosaic_gpu" not in text(lean(functools.partial(head, product=product)), HEAD)
+    scale = jaxops.options(implementation="xla")(lambda scores: scores / 4)
+    assert "fmha" not in text(lean(functools.partial(attention, change=scale)), QKV)
 
 
 @pytest.mark.parametrize("implementation", [None, "cudnn"])
 @pytest.mark.parametrize(
-    "change",
+    ("change", "is_causal"),
     [
-        lambda s: jnp.where(jnp.tri(256, dtype=bool), s, -1e30),
-        lambda s: s + jnp.eye(256, dtype=s.dtype),
+        (lambda s: jnp.where(jnp.tri(256, dtype=bool), s, -1e30), True),
+        (lambda s: jnp.where(jnp.arange(256) < 200, s, -1e30), False),
+        (lambda s: s + jnp.eye(256, dtype=s.dtype), False),
     ],
-    ids=["mask", "bias"],
+    ids=["causal", "mask", "bias"],
 )
-def test_cudnn_never_gets_a_bias_or_mask(change, implementation, gpu_compiler):
+def test_cudnn_never_gets_a_bias_or_mask(change, is_causal, implementation, gpu_compiler):
     loss = jaxops.options(implementation=implementation)(
         functools.partial(attention, change=change)
     )
     found = text(lean(loss), QKV)
-    # Only the blockwise form saves its rows' totals, and takes their logarithm.
-    assert "stablehlo.log" in found and "fmha" not in found
+    assert ("fmha" in found) == is_causal and "fmhaScaleBias" not in found
 
 
 def pool(x):

@@ -13,7 +13,15 @@ from jaxops._lean.graph.rules import RULES
 from jaxops._lean.options import replacements
 from jaxops._lean.plan import Fate
 from jaxops._lean.plans import listening
-from tests.support.lean import assert_close, each_flag, normal, results, taking_plan, with_flag
+from tests.support.lean import (
+    assert_close,
+    each_flag,
+    normal,
+    results,
+    taking_plan,
+    with_flag,
+    with_small_tiles,
+)
 from tests.support.programs import ENDINGS, SIDE, programs, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -55,8 +63,14 @@ def stock_agrees_with_itself(function, *args):
     return True
 
 
+def with_its_plan(case):
+    if case["ending"] == "none":
+        return taking_plan(case["plan"])
+    return with_small_tiles(position=case["plan"])
+
+
 def check(case, flag=None):
-    with jax.enable_x64(True), taking_plan(case["plan"]):
+    with jax.enable_x64(True), with_its_plan(case):
         stock, args = function(case, is_stock=True), arguments(case, jnp.float64)
         with with_flag(flag):
             ours = results(function(case, is_stock=False), *args)
@@ -69,7 +83,7 @@ def check(case, flag=None):
 
 def check_narrow(case, dtype):
     """Two roundings of a program differ, so each is judged by its distance from float64's."""
-    with jax.enable_x64(True), taking_plan(case["plan"]):
+    with jax.enable_x64(True), with_its_plan(case):
         x, y, key = arguments(case, dtype)
         exact = results(function(case, is_stock=True), x.astype(float), y.astype(float), key)
         found = [results(function(case, is_stock), x, y, key) for is_stock in (False, True)]
@@ -96,19 +110,20 @@ INVITATIONS = {
     "max_pool": ("pool", 0, 0),
     "conv": ("depthwise", 0, 1),
     "dot_product_attention": ("attention", 0, 1),
-    "linear_cross_entropy": "a head",
+    "tiles": "a head",
     "scan": ("scan", 0, 1, BODY),
     "cond": ("cond", 0, 1, BODY),
     "shard_map": ("shard_map", 0, 1, BODY),
     "jit": ("jit with shardings", 0, 1, BODY),
+    "remat2": ("checkpoint", 0, 1, [("attention", 0, 1)]),
     Fate.PACK: ("dropout", 0, 0),
     Fate.REPEAT: ("gelu", 0, 0),
 }
 
 
 def test_every_option_has_an_invitation():
-    bodies = {name for name, rule in RULES.items() if rule.plans_bodies}
-    ops = {name for name, _ in replacements._MATCHERS.values()}
+    bodies = {name for name, rule in RULES.items() if rule.plans_bodies} - {"checkpoint"}
+    ops = {name for name, _ in replacements._MATCHERS.values()} | {"tiles"}
     assert set(INVITATIONS) == bodies | ops | set(Fate) - {Fate.SAVE}
 
 

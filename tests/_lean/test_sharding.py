@@ -102,4 +102,4 @@ def test_shard_map(place, check_vma):
         ours, stock = step(**{place: jaxops.lean}).lower(*args), step().lower(*args)
         assert_close(ours.compile()(*args), expected, 2e-5)
     assert collectives(ours.compile()) <= collectives(stock.compile())
-    assert "jaxops.linear_cross_entropy" in ours.as_text(debug_info=True)
+    assert "/tiles/" in ours.as_text(debug_info=True)

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxops
+from tests.support.lean import without_tiles
 
 X = jax.ShapeDtypeStruct((8192, 128), jnp.float32)
 KERNELS = [jax.ShapeDtypeStruct((128, 128), jnp.float32)] * 6
@@ -25,7 +26,8 @@ def network(kernels, x, layer=layer):
 
 
 def plan(loss, *args, recompute=0.0):
-    return jaxops.report(jaxops.lean(loss, recompute=recompute), *args).plan
+    with without_tiles():
+        return jaxops.report(jaxops.lean(loss, recompute=recompute), *args).plan
 
 
 def last_line(function):
@@ -76,20 +78,43 @@ def test_a_loop_counts_once_for_each_iteration():
     assert (found.remaining[0].count, found.remaining[0].source) == (6, last_line(layer))
 
 
-def test_replacements_and_masks():
+def test_tiles_and_masks():
     def head(x, kernel, labels):
         return -jnp.take_along_axis(jax.nn.log_softmax(x @ kernel), labels, 1).mean()
 
     def loss(kernels, x, labels):
         for kernel in kernels:
-            x = jnp.where(x @ kernel > 0, x, 0)
+            x = jnp.where(x @ kernel > 0, x[::-1], 0)
         return head(x, jnp.tile(kernels[0], 64), labels)
 
     labels = jax.ShapeDtypeStruct((8192, 1), jnp.int32)
     found = jaxops.report(jaxops.lean(loss), KERNELS, X, labels, argnums=(0, 1)).plan
-    assert found.replaced == {("linear_cross_entropy", last_line(head)): 1}
+    ((array, source, tiles),) = found.tiled
+    assert (array, source) == ("float32[8192,8192]", last_line(head))
+    assert f"Tiled:    1 × {array} at {source} in {tiles} tiles" in str(found)
     assert found.packed == 6
     assert "Packed:   6 masks" in str(found)
+
+
+def test_a_replacement():
+    def attend(x):
+        return jax.nn.softmax(x @ x.T) @ x
+
+    found = jaxops.report(jaxops.lean(lambda x: attend(x).sum(), recompute=1), X).plan
+    assert found.replaced == {("dot_product_attention", last_line(attend)): 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("fft", lambda z: jnp.fft.fft(z).real), ("cumsum", lambda z: z.cumsum(0).cumsum(1))],
+)
+def test_what_keeps_a_large_array_whole_is_named(name, change):
+    def loss(x):
+        return jnp.sin(change(x[:1024] @ x[:1024].T)).sum()
+
+    found = jaxops.report(jaxops.lean(loss, recompute=1), X).plan
+    assert not found.tiled and [op for op, _ in found.not_tiled] == [name]
+    assert f"needed whole by {name} at test_plan.py" in str(found)
 
 
 def test_a_library_function_goes_by_its_own_name():
@@ -109,19 +134,21 @@ def test_a_function_that_is_left_alone():
 def test_a_jitted_function_shows_its_plan_each_time():
     loss = jax.jit(jaxops.lean(network))
     first, second = (jaxops.report(loss, KERNELS, X).plan for _ in range(2))
-    assert first.repeated == second.repeated != {}
+    assert first.tiled == second.tiled != {}
 
 
 def test_it_pickles():
-    found = plan(network, KERNELS, X)
+    found = jaxops.report(jaxops.lean(network), KERNELS, X).plan
     assert pickle.loads(pickle.dumps(found)) == found
 
 
-@pytest.mark.parametrize("field", ["source", "replaced"])
+@pytest.mark.parametrize("field", ["source", "replaced", "tiled", "not tiled"])
 def test_a_file_s_name_stays_text_in_html(field):
     name = "<img src=x>.py:1"
     row = jaxops.RemainingArrays("f32[8]", 1, 32, "sin", name * (field == "source"), "")
     replaced = {("conv", name * (field == "replaced")): 1}
-    html = jaxops.PlanSummary({}, replaced, 0, 0.0, (row,))._repr_html_()
+    tiled = {("f32[8]", name * (field == "tiled"), 4): 1}
+    whole = (("fft", name * (field == "not tiled")),)
+    html = jaxops.PlanSummary({}, replaced, 0, 0.0, (row,), tiled, whole)._repr_html_()
     assert "&lt;img src=x&gt;" in html
     assert "<img" not in html

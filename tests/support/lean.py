@@ -1,6 +1,7 @@
 """Compares a function under ``lean`` with the same function under stock JAX."""
 
 import contextlib
+import dataclasses
 import re
 from unittest import mock
 
@@ -12,8 +13,11 @@ import pytest
 import jaxops
 from jaxops._base import compat
 from jaxops._lean import pipeline
+from jaxops._lean.cost.target import Target
+from jaxops._lean.explain import with_children
 from jaxops._lean.plans import listening
 from jaxops._lean.search import selection
+from jaxops._lean.tiles import axis, options, size
 from jaxops._report.plan import summarise
 
 # These will be JAX's defaults. An older JAX lacks some.
@@ -102,6 +106,55 @@ def taking_plan(position):
         mock.patch.object(selection, "_without_harm", lambda taken, *_: taken),
     ):
         yield
+
+
+def _with_target(**changes):
+    current = Target.current
+    return mock.patch.object(
+        Target, "current", lambda m: dataclasses.replace(current(m), **changes)
+    )
+
+
+def without_tiles():
+    """For a test of repeats, on a program whose examples do not interact."""
+    return _with_target(smallest_tile=2**62)
+
+
+@contextlib.contextmanager
+def with_small_tiles(count=3, position=-1):
+    """Tile even a tiny array, in ``count`` tiles and a shorter one, and let no error pass."""
+
+    def small(tiling, *_):
+        sized = size.smallest_efficient(tiling, *_)
+        return dataclasses.replace(sized, size=max(tiling.length // count, 1))
+
+    with (
+        taking_plan(position),
+        _with_target(
+            smallest_tile=256,
+            gain_over_a_repeat=0,
+            gain_over_a_fusion=0,
+            worth_wide_tiles=99,
+            convolves_fast_in_loops=True,
+        ),
+        mock.patch.object(axis, "smallest_efficient", small),
+        mock.patch.object(options, "_refusals", tuple),
+        mock.patch.object(pipeline, "with_larger_tiles", lambda plan, *_: plan),
+    ):
+        yield
+
+
+def tiles_in(plans):
+    """The tiled areas of some plans and of their bodies."""
+    taken = (each for plan in plans for part, _ in with_children(plan) for each in part.options)
+    return [each for each in taken if isinstance(each, options.TileOption)]
+
+
+def tiled(function, *args, recompute=0.0):
+    """The areas that ``lean`` tiles in the gradient with respect to all float arguments."""
+    with listening() as plans:
+        gradient_program(jaxops.lean(function, recompute=recompute), *args)
+    return tiles_in(plans.values())
 
 
 def plan_of(function, *args, recompute=0.0, argnums=0):

@@ -1,7 +1,7 @@
 """Random differentiable programs, for Hypothesis.
 
 Every value is a square matrix, so any step may read any earlier one. The matrices are large enough
-for masks to be packed, and an ending's logits for ``lean`` to replace the head.
+for masks to be packed, and an ending's logits for ``lean`` to tile them.
 """
 
 import functools

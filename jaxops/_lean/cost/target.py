@@ -25,9 +25,10 @@ class Target:
     saved_for_work: float = 6
     # That counts while it saves over this share of the peak, or to settle a tie between estimates.
     saved_near_peak: float = 0.7
-    # An option that costs FLOPs stays only if it brings the peak down to this share.
+    # Tiles, or an option that costs FLOPs, stay only if they bring the peak down to this share.
     worth_keeping: float = 0.99
-    # One that costs none, and is often faster, goes only if the peak falls to this share.
+    worth_wide_tiles: float = 0.8  # A loop around many layers must bring it down to this share.
+    # One of our ops that costs none, and is often faster, goes only if the peak falls to this.
     worth_dropping: float = 0.97
     # What a part of a model saves is still held while the rest runs, so it counts beside the peak.
     weight_of_saved_in_a_part: float = 0.5
@@ -41,7 +42,24 @@ class Target:
     draw_price: float = 0.25  # A packed mask is cheaper to save than to draw, and noise is not.
     extra_write: float = 1.1  # Saving what XLA would not otherwise store costs this much more.
 
+    # These size a tile. Times are counted in the bytes that the device could move meanwhile.
+    flops_per_byte: float = 270  # An H100 does 800 TFLOP/s in bfloat16, and moves 3 TB/s.
+    launch_bytes: int = 2**21  # A kernel takes about a microsecond to start.
+    fewest_rows: int = 1024  # With fewer, a weight's gradient takes longer to add than to make.
+    smallest_tile: int = 2**25  # These are the bytes of its largest array.
+    # Each tile reads the weights and adds to their gradients. That may add this share to a loop's
+    # time, if none of it overlapped the products.
+    overhead_of_tiles: float = 0.4
+    overhead_of_wide_tiles: float = 0.1  # These slow most of the step.
+    # Tiles that run in both passes must promise to divide an area's memory by this much.
+    gain_over_a_repeat: float = 2
+    gain_over_a_fusion: float = 8
+    # Larger tiles are faster, and may raise the peak by this share.
+    spent_on_larger_tiles: float = 0.02
+    room_beside_the_peak: float = 0.3  # A loop at another time tries this share of it first.
+
     # These describe XLA.
+    convolves_fast_in_loops: bool = True
     stored_slowness: int = 2  # It stores a result that is this slow, if several fusions read it.
     longest_formula: int = 400  # It stores the result of more steps, if several others read it.
     most_fused_sources: int = 8  # It splits a fusion that reads more large arrays.
@@ -62,6 +80,11 @@ class Target:
             is_gpu=False,
             keeps_barriers=CPU_KEEPS_BARRIERS or device.kind != "cpu",
             surely_below=0.83,
+            flops_per_byte=10,
+            launch_bytes=2**15,
+            fewest_rows=128,
+            smallest_tile=2**19,  # A few of them fit a core's cache.
+            convolves_fast_in_loops=False,
             stored_slowness=1,
             runs_breadth_first=True,
             copies_to_rearrange=True,

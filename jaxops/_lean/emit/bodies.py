@@ -22,6 +22,8 @@ def with_plans(step: Step, plans: Sequence[Plan], *operands: Any) -> Sequence[An
             return _per_shard(step, calls[0], *specs)(*operands)
         bodies = [jax.make_jaxpr(c)(*j.in_avals) for c, j in zip(calls, jaxprs, strict=True)]
     (name,) = step.rule.bodies
+    if step.rule.is_checkpoint:
+        bodies = [compat.opened(bodies[0])[0]]
     changed = tuple(bodies) if isinstance(step.params[name], tuple) else bodies[0]
     planned = equation.replace(params={**step.params, name: changed})
     return compat.bind(planned, compat.no_source(), *operands)

@@ -1,7 +1,7 @@
 """How an axis passes through a primitive.
 
 A rule labels each axis of the operands and then of the results, as ``einsum`` does. Axes with one
-label are the same axis, so they are sharded alike.
+label are the same axis, so they are sharded and tiled alike.
 """
 
 import itertools
@@ -15,23 +15,36 @@ Labels = list[Sequence[Hashable]]
 AxisRule = Callable[[Any], Labels]
 
 
-def _shapes(equation: Any) -> list[Shape]:
+def shapes(equation: Any) -> list[Shape]:
+    """Of the operands, and then of the results."""
     return [getattr(atom.aval, "shape", ()) for atom in (*equation.invars, *equation.outvars)]
 
 
 def by_position(equation: Any) -> Labels:
     """An axis passes where it keeps its position and its size, as in elementwise work."""
-    return [[*enumerate(shape)] for shape in _shapes(equation)]
+    return [[*enumerate(shape)] for shape in shapes(equation)]
 
 
 def reduction(equation: Any) -> Labels:
-    axes = range(len(_shapes(equation)[0]))
+    axes = range(len(shapes(equation)[0]))
     return [axes, [axis for axis in axes if axis not in equation.params["axes"]]]
 
 
 def squeeze(equation: Any) -> Labels:
-    axes = range(len(_shapes(equation)[0]))
+    axes = range(len(shapes(equation)[0]))
     return [axes, [axis for axis in axes if axis not in equation.params["dimensions"]]]
+
+
+def stack(equation: Any) -> Labels:
+    axes = range(len(shapes(equation)[-1]))
+    each = [axis for axis in axes if axis != equation.params["axis"]]
+    return [*(each for _ in equation.invars), axes]
+
+
+def unstack(equation: Any) -> Labels:
+    axes = range(len(shapes(equation)[0]))
+    each = [axis for axis in axes if axis != equation.params["axis"]]
+    return [axes, *(each for _ in equation.outvars)]
 
 
 def transpose(equation: Any) -> Labels:
@@ -40,7 +53,7 @@ def transpose(equation: Any) -> Labels:
 
 
 def broadcast(equation: Any) -> Labels:
-    before, after = _shapes(equation)
+    before, after = shapes(equation)
     return [
         [*zip(equation.params["broadcast_dimensions"], before, strict=True)],
         [*enumerate(after)],
@@ -53,7 +66,7 @@ def reshape(equation: Any) -> Labels:
     def labels(shape: Shape) -> list[Hashable]:
         return [(math.prod(shape[:axis]), size == 1) for axis, size in enumerate(shape)]
 
-    return [*map(labels, _shapes(equation))]
+    return [*map(labels, shapes(equation))]
 
 
 def product(equation: Any) -> Labels:
@@ -61,12 +74,29 @@ def product(equation: Any) -> Labels:
     summed, shared = equation.params["dimension_numbers"]
     operands: Labels = []
     result: list[Hashable] = [("shared", number) for number in range(len(shared[0]))]
-    for side, shape in enumerate(_shapes(equation)[:2]):
+    for side, shape in enumerate(shapes(equation)[:2]):
         named: dict[int, Hashable] = {a: ("summed", n) for n, a in enumerate(summed[side])}
         named |= {axis: ("shared", number) for number, axis in enumerate(shared[side])}
         operands.append([named.get(axis, (side, axis)) for axis in range(len(shape))])
         result += [(side, axis) for axis in range(len(shape)) if axis not in named]
     return [*operands, result]
+
+
+def ragged_product(equation: Any) -> Labels:
+    """Only the rows that the groups divide are followed. The result lacks them if it sums them."""
+    numbers = equation.params["ragged_dot_dimension_numbers"]
+    (summed, shared), (rows,) = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
+    labels: list[list[Hashable]] = [
+        [(position, axis) for axis in range(len(shape))]
+        for position, shape in enumerate(shapes(equation))
+    ]
+    if not shared[0]:
+        labels[0][rows] = "rows"
+        if rows in summed[0]:
+            labels[1][summed[1][summed[0].index(rows)]] = "rows"
+        else:
+            labels[-1][rows - sum(axis < rows for axis in summed[0])] = "rows"
+    return [*labels]
 
 
 def convolution(equation: Any) -> Labels:
@@ -83,12 +113,12 @@ def convolution(equation: Any) -> Labels:
 
 
 def gather(equation: Any) -> Labels:
-    return _indexing(equation.params["dimension_numbers"], *_shapes(equation))
+    return _indexing(equation.params["dimension_numbers"], *shapes(equation))
 
 
 def scatter(equation: Any) -> Labels:
     """It is a gather with its updates in the place of the result."""
-    labels = _indexing(equation.params["dimension_numbers"], *_shapes(equation)[:3])
+    labels = _indexing(equation.params["dimension_numbers"], *shapes(equation)[:3])
     return [*labels, labels[0]]
 
 

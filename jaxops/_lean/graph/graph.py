@@ -1,7 +1,7 @@
 """A program as steps that each make their values once. Nothing here changes after it is made."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -184,6 +184,25 @@ def pruned(graph: Graph) -> Graph:
     return Graph(graph.inputs, steps[::-1], graph.outputs)
 
 
+def between(
+    steps: Sequence[Step], sources: Container[Value], results: Iterable[Value]
+) -> list[Step]:
+    """The steps that ``results`` need, if ``sources`` are at hand."""
+    needed, found = {value for value in results if value not in sources}, []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.outputs):
+            needed.update(value for value in step.inputs if value not in sources)
+            found.append(step)
+    return found[::-1]
+
+
+def operands_from_outside(steps: Sequence[Step]) -> list[Value]:
+    """What the steps read and do not make, apart from constants."""
+    made = {value for step in steps for value in step.outputs}
+    read = dict.fromkeys(value for step in steps for value in step.inputs)
+    return [value for value in read if value not in made and value.constant is None]
+
+
 def readers(steps: Iterable[Step]) -> dict[Value, list[Step]]:
     found: dict[Value, list[Step]] = {}
     for step in steps:
@@ -204,6 +223,19 @@ def dependents(steps: Iterable[Step], sources: Iterable[Value]) -> set[Value]:
 def made_by(value: Value, *names: str) -> Step | None:
     """The step that makes ``value``, if it has one of these names."""
     return value.step if value.step is not None and value.step.name in names else None
+
+
+def is_exact_test(step: Step) -> bool:
+    """Whether rounding could overturn a step, as in finding which input is the maximum.
+
+    A repeat may be fused differently, and so round differently, from the value that it meets.
+    """
+    rule = step.rule
+    if not (rule.is_exact or rule.is_ordering) or not step.inputs[0].has_dtype(jnp.inexact):
+        return False
+    if all(value.step is None for value in step.inputs):  # Nothing rounds an argument anew.
+        return False
+    return rule.is_exact or all(value.constant is None for value in step.inputs)
 
 
 def is_ascending(axes: Sequence[int]) -> bool:

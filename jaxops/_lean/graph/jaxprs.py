@@ -85,7 +85,8 @@ def _operation(equation: Any, source: Any) -> Operation:
 
 def _signature(equation: Any) -> Hashable:
     """A primitive that is unknown or holds a function is equal only to the same equation."""
-    if equation.primitive.name not in RULES or rule_of(equation).bodies or equation.effects:
+    rule = RULES.get(equation.primitive.name)
+    if rule is None or rule.bodies or rule.definition or equation.effects:
         return id(equation)
     # As text, NaN is equal to itself and 0.0 differs from -0.0.
     params = ((n, repr(p) if isinstance(p, float) else p) for n, p in equation.params.items())
@@ -96,6 +97,12 @@ def _signature(equation: Any) -> Hashable:
 def _token(*_: Hashable) -> object:
     """An object that stands for its arguments, and is faster to compare."""
     return object()
+
+
+def carries(step: Step) -> range:
+    """The positions of a scan's carries among its operands. Among the results they come first."""
+    constants, carried = compat.scan_counts(step.equation) if step.name == "scan" else (0, 0)
+    return range(constants, constants + carried)
 
 
 def bind(step: Step, *operands: Any) -> Sequence[Any]:

@@ -5,17 +5,18 @@ place takes no new trace of the whole function.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxops._lean.graph.derivative import Backward, Derivative, Derivatives, Function, cotangent_of
+from jaxops._lean.graph.fingerprint import fingerprint
 from jaxops._lean.graph.graph import Graph, Step, Value, inlined, pruned
 
 
 @dataclass(frozen=True, eq=False)
 class Substitute:
-    """``step`` gives the results of another step, by calling ``function`` and not a primitive."""
+    """``step`` gives the results of other steps, by calling ``function`` and not a primitive."""
 
     step: Step
     function: Function
@@ -51,8 +52,7 @@ class Joint:
         rewrite: Callable[[Graph], Graph] = lambda graph: graph,
     ) -> None:
         functions = {each.step: each.function for each in substitutes}
-        new = {step.outputs[0].maker: step for step in functions}
-        graph = pruned(Graph(graph.inputs, [new.get(s, s) for s in graph.steps], graph.outputs))
+        graph = substituted(graph, [*functions])
         self.argnums, self.graph, self.derivatives = argnums, graph, derivatives
         self.with_tangents = {graph.inputs[index] for index in argnums}
         self._records: list[_Record] = []
@@ -89,6 +89,14 @@ class Joint:
     def flops(self) -> int:
         return sum(step.flops for step in (*self.forward.steps, *self.whole_backward.steps))
 
+    @property
+    def fingerprint(self) -> Hashable:
+        """Both passes are compared, as a difference may show only in a custom derivative."""
+        forward, backward = self.forward, self.whole_backward
+        inputs, outputs = [*forward.inputs, *backward.inputs], [*self.outputs, *backward.outputs]
+        key = fingerprint([*forward.steps, *backward.steps], outputs, inputs)
+        return key, self.argnums, self.differentiable_outputs
+
     def reached(self, given: Sequence[int]) -> set[int]:
         """The arguments on whose tangents the outputs at ``given`` depend."""
         found = {self.graph.outputs[index] for index in given}
@@ -123,6 +131,25 @@ class Joint:
         argnums = tuple(i for i in self.argnums if self.graph.inputs[i] in cotangents)
         gradients = [cotangents[self.graph.inputs[index]] for index in argnums]
         return Backward(pruned(Graph(inputs, steps, gradients)), argnums)
+
+
+def substituted(graph: Graph, new: Sequence[Step]) -> Graph:
+    """With the ``new`` steps as the makers of their results, and the steps in a valid order."""
+    if not new:
+        return pruned(graph)
+    makers = {value: step for step in new for value in step.outputs}
+    kept = (step for step in graph.steps if makers.keys().isdisjoint(step.outputs))
+    makers |= {value: step for step in [*kept] for value in step.outputs}
+    steps: dict[Step, None] = {}
+    for old in graph.steps:
+        pending = [makers[v] for v in old.outputs if v in makers] if old.outputs else [old]
+        while pending:
+            needed = (makers.get(value) for value in pending[-1].inputs)
+            if missing := [step for step in needed if step is not None and step not in steps]:
+                pending += missing
+            else:
+                steps[pending.pop()] = None
+    return pruned(Graph(graph.inputs, [*steps], graph.outputs))
 
 
 def read_by(backward: Graph) -> list[Value]:

@@ -1,13 +1,15 @@
 """All that is known of JAX's primitives, in one table. One that is absent is never repeated."""
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
 
-from jaxops._lean.graph import axes
+from jaxops._lean.graph import axes, pinned
+from jaxops._lean.graph.pinned import Pinned
 
 
 class Kind(enum.IntEnum):
@@ -20,6 +22,22 @@ class Kind(enum.IntEnum):
     OPAQUE = enum.auto()
 
 
+class Total(enum.Enum):
+    """How the results of tiles combine, where the tiled axis does not reach the result."""
+
+    SUM = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+
+
+class Linear(enum.Enum):
+    """In which of its float operands a primitive is linear."""
+
+    JOINTLY = enum.auto()  # A sum is.
+    IN_EACH = enum.auto()  # A product is.
+    IN_FIRST = enum.auto()  # A quotient is.
+
+
 class Rule(NamedTuple):
     kind: Kind = Kind.OPAQUE
     labels: axes.AxisRule = axes.by_position
@@ -29,6 +47,13 @@ class Rule(NamedTuple):
     # It needs its result's size so many times more. This is also told whether a GPU runs it.
     scratch: Callable[[Any, bool], float] | None = None
     slowness: int = 0  # It is 1 for about a division's time, and 2 for several times that.
+
+    # It can run in tiles along any other axis than these. With None it cannot at all.
+    pinned: Pinned | None = None
+    total: Total | None = None
+    linear: Linear | None = None
+    makes_axes: bool = False  # Its result may have an axis that no operand has.
+    definition: str | None = None  # This parameter holds the same function in plain primitives.
 
     is_alias: bool = False  # The result is the first operand's buffer, under another type.
     is_in_library: bool = False  # XLA's CPU library can compute it inside a reduction.
@@ -50,6 +75,7 @@ class Rule(NamedTuple):
     is_loop: bool = False
     is_per_shard: bool = False  # The body sees one device's part of each array.
     is_custom: bool = False  # The derivative is the user's, and not that of the body.
+    is_checkpoint: bool = False  # The user's policy decides what its body saves.
     plans_bodies: bool = False  # Each body gets a plan of its own.
 
 
@@ -108,60 +134,97 @@ def _scattered_scratch(equation: Any, is_gpu: bool) -> float:
     return coordinates * (1 / math.prod(strides) + (not is_gpu))
 
 
+_view = functools.partial(Rule, Kind.VIEW, pinned=pinned.none, linear=Linear.JOINTLY)
+_pointwise = functools.partial(Rule, Kind.POINTWISE, pinned=pinned.none)
+_joining = functools.partial(_pointwise, linear=Linear.JOINTLY)
+_reduction = functools.partial(Rule, Kind.REDUCTION, axes.reduction, pinned=pinned.none)
+_product = functools.partial(Rule, Kind.PRODUCT, total=Total.SUM, linear=Linear.IN_EACH)
+_scatter = functools.partial(Rule, labels=axes.scatter, pinned=pinned.indexed, is_update=True)
+
 _RULES = {
-    "dynamic_slice iota platform_index reduce_precision rev slice split tile unstack": Rule(
-        Kind.VIEW
-    ),
-    "bitcast_convert_type copy layout_constraint name pvary random_unwrap random_wrap reshard "
-    "stop_gradient": Rule(Kind.VIEW, is_alias=True),
-    "sharding_constraint": Rule(Kind.VIEW, is_alias=True, is_constraint=True),
-    "reshape": Rule(Kind.VIEW, axes.reshape, is_alias=True),
-    "squeeze": Rule(Kind.VIEW, axes.squeeze, is_alias=True),
-    "convert_element_type": Rule(Kind.VIEW, is_cast=True),
-    "broadcast_in_dim": Rule(Kind.VIEW, axes.broadcast, is_in_library=True),
-    "transpose": Rule(Kind.VIEW, axes.transpose, is_transpose=True),
-    "add add_any": Rule(Kind.POINTWISE, is_in_library=True, is_sum=True),
-    "abs integer_pow max min mul neg rsqrt sqrt square sub": Rule(
-        Kind.POINTWISE, is_in_library=True
-    ),
-    "div exp": Rule(Kind.POINTWISE, slowness=1, is_in_library=True),
-    "exp2 expm1 log log1p logistic": Rule(Kind.POINTWISE, slowness=1),
+    "reduce_precision": _view(),
+    "dynamic_slice slice split tile": _view(pinned=pinned.resized),
+    "rev": _view(pinned=pinned.named("dimensions")),
+    "unstack": _view(axes.unstack),
+    "iota": _view(linear=None, makes_axes=True),
+    "platform_index": Rule(Kind.VIEW),
+    "copy layout_constraint name pvary reshard stop_gradient": _view(is_alias=True),
+    "bitcast_convert_type random_unwrap random_wrap": _view(linear=None, is_alias=True),
+    "sharding_constraint": _view(is_alias=True, is_constraint=True),
+    "reshape": _view(axes.reshape, is_alias=True),
+    "squeeze": _view(axes.squeeze, is_alias=True),
+    "convert_element_type": _view(is_cast=True),
+    "broadcast_in_dim": _view(axes.broadcast, is_in_library=True, makes_axes=True),
+    "transpose": _view(axes.transpose, is_transpose=True),
+    "add add_any": _joining(is_in_library=True, is_sum=True),
+    "neg sub": _joining(is_in_library=True),
+    "mul": _pointwise(is_in_library=True, linear=Linear.IN_EACH),
+    "abs integer_pow max min rsqrt sqrt square": _pointwise(is_in_library=True),
+    "div": _pointwise(slowness=1, is_in_library=True, linear=Linear.IN_FIRST),
+    "exp": _pointwise(slowness=1, is_in_library=True),
+    "exp2 expm1 log log1p logistic": _pointwise(slowness=1),
     "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erf_inv erfc pow sin sinh tan "
-    "tanh": Rule(Kind.POINTWISE, slowness=2),
-    "and ceil clamp clz complex concatenate conj floor imag is_finite nextafter not "
-    "one_minus_square or pad population_count real rem round select_n shift_left "
-    "shift_right_arithmetic shift_right_logical sign stack xor": Rule(Kind.POINTWISE),
-    "ge gt le lt": Rule(Kind.POINTWISE, is_ordering=True),
-    "eq ne": Rule(Kind.POINTWISE, is_exact=True),
-    "gather": Rule(Kind.POINTWISE, axes.gather, is_lookup=True),
-    "random_bits random_fold_in random_seed random_split threefry2x32": Rule(
-        Kind.POINTWISE, slowness=2, is_draw=True
+    "tanh": _pointwise(slowness=2),
+    "bessel_i0e bessel_i1e digamma igamma igammac lgamma polygamma": Rule(pinned=pinned.none),
+    "and ceil clamp clz floor is_finite nextafter not one_minus_square or population_count rem "
+    "round shift_left shift_right_arithmetic shift_right_logical sign xor": _pointwise(),
+    "complex conj imag real select_n": _joining(),
+    "concatenate": _joining(pinned=pinned.named("dimension")),
+    "pad": _joining(pinned=pinned.padded),
+    "stack": _joining(axes.stack),
+    "ge gt le lt": _pointwise(is_ordering=True),
+    "eq ne": _pointwise(is_exact=True),
+    "gather": _joining(axes.gather, pinned=pinned.indexed, total=Total.SUM, is_lookup=True),
+    "random_bits": _pointwise(slowness=2, pinned=pinned.drawn, makes_axes=True, is_draw=True),
+    "threefry2x32": _pointwise(slowness=2, is_draw=True),
+    "random_fold_in random_seed random_split": Rule(Kind.POINTWISE, slowness=2, is_draw=True),
+    "reduce_sum": _reduction(total=Total.SUM, linear=Linear.JOINTLY, is_in_library=True),
+    "reduce_max": _reduction(total=Total.MAX, is_in_library=True),
+    "reduce_min": _reduction(total=Total.MIN, is_in_library=True),
+    "reduce_and reduce_or": _reduction(),
+    "reduce_prod": Rule(labels=axes.reduction, pinned=pinned.none),
+    "argmax argmin": _reduction(is_exact=True),
+    "cumsum": Rule(Kind.REDUCTION, pinned=pinned.named("axis"), linear=Linear.JOINTLY),
+    "cumlogsumexp cummax cummin cumprod top_k": Rule(pinned=pinned.named("axis")),
+    "sort": Rule(pinned=pinned.named("dimension")),
+    "reduce_window_max": Rule(Kind.REDUCTION, pinned=pinned.windowed),
+    "reduce_window_min": Rule(pinned=pinned.windowed),
+    "reduce_window_sum": Rule(Kind.REDUCTION, pinned=pinned.windowed, linear=Linear.JOINTLY),
+    "dot_general": _product(axes.product, _product_flops, _rearranged_factors, pinned=pinned.none),
+    "ragged_dot_general": _product(
+        axes.ragged_product, _ragged_product_flops, pinned=pinned.ragged
     ),
-    "reduce_max reduce_min reduce_sum": Rule(Kind.REDUCTION, axes.reduction, is_in_library=True),
-    "reduce_and reduce_or": Rule(Kind.REDUCTION, axes.reduction),
-    "argmax argmin": Rule(Kind.REDUCTION, axes.reduction, is_exact=True),
-    "cumsum reduce_window_max reduce_window_sum": Rule(Kind.REDUCTION),
-    "dot_general": Rule(Kind.PRODUCT, axes.product, _product_flops, _rearranged_factors),
-    "ragged_dot_general": Rule(Kind.PRODUCT, flops=_ragged_product_flops),
-    "conv_general_dilated": Rule(
-        Kind.PRODUCT,
+    "conv_general_dilated": _product(
         axes.convolution,
         _convolution_flops,
         _rearranged_images,
         _grouped_scratch,
+        pinned=pinned.convolved,
         is_convolution=True,
     ),
     # A barrier marks work that its author wants done once, so it too needs an allowance.
-    "optimization_barrier": Rule(Kind.PRODUCT, is_barrier=True),
-    "scatter scatter-add": Rule(labels=axes.scatter, is_update=True),
-    "select_and_scatter_add": Rule(scratch=_scattered_scratch),
-    "dynamic_update_slice": Rule(is_update=True),
+    "optimization_barrier": Rule(
+        Kind.PRODUCT, pinned=pinned.none, linear=Linear.JOINTLY, is_barrier=True
+    ),
+    "scatter": _scatter(linear=Linear.JOINTLY),
+    "scatter-add": _scatter(total=Total.SUM, linear=Linear.JOINTLY),
+    "scatter-max": _scatter(total=Total.MAX),
+    "scatter-min": _scatter(total=Total.MIN),
+    "select_and_scatter_add": Rule(
+        scratch=_scattered_scratch, pinned=pinned.windowed, linear=Linear.IN_FIRST
+    ),
+    "dynamic_update_slice": Rule(pinned=pinned.resized, linear=Linear.JOINTLY, is_update=True),
+    "custom_vmap_call": Rule(definition="call"),
+    "jaxops_kernel_or_xla": Rule(definition="xla"),
     "custom_jvp_call custom_vjp_call": Rule(
         Kind.VIEW, bodies=("call_jaxpr",), is_call=True, is_custom=True
     ),
     "jit": Rule(Kind.VIEW, bodies=("jaxpr",), is_call=True, plans_bodies=True),
     "shard_map": Rule(bodies=("jaxpr",), is_call=True, is_per_shard=True, plans_bodies=True),
-    "checkpoint jaxops_lean remat2": Rule(bodies=("jaxpr",), is_call=True),
+    "checkpoint remat2": Rule(
+        bodies=("jaxpr",), is_call=True, is_checkpoint=True, plans_bodies=True
+    ),
+    "jaxops_lean": Rule(bodies=("jaxpr",), is_call=True),
     "closed_call": Rule(bodies=("call_jaxpr",), is_call=True),
     "cond": Rule(Kind.PRODUCT, bodies=("branches",), plans_bodies=True),
     "scan": Rule(bodies=("jaxpr",), is_loop=True, plans_bodies=True),

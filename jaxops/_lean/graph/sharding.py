@@ -6,13 +6,14 @@ axis rules, much as in XLA. An Auto axis that no constraint names is assumed to 
 
 import collections
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from jaxops._base.sharding import axis_names
 from jaxops._lean.graph.graph import Graph, Layout, MeshAxis, Step, Value
+from jaxops._lean.graph.rules import Kind
 
 Place = tuple[Value, int]  # This is one axis of a value.
 _WHOLE: frozenset[MeshAxis] = frozenset()
@@ -160,6 +161,19 @@ def places_by_label(step: Step) -> dict[Hashable, list[Place]]:
     for value, labels in zip(values, step.rule.labels(step.equation), strict=True):
         for axis, label in enumerate(labels):
             found[label].append((value, axis))
+    return found
+
+
+def sent_by(step: Step) -> Collection[Value]:
+    """The operands that are split along an axis along which the result is not."""
+    if step.bodies or step.rule.is_barrier or step.kind is Kind.OPAQUE:
+        return ()
+    found = set()
+    for places in places_by_label(step).values():
+        kept = frozenset().union(
+            *(v.layout[a] for v, a in places if v in step.outputs and v.layout)
+        )
+        found |= {v for v, axis in places if v.layout and v.layout[axis] - kept}
     return found
 
 

@@ -1,5 +1,8 @@
 """``softmax(query @ key.T) @ value`` becomes ``dot_product_attention``, which repeats the scores.
 
+Tiles free the same memory for any attention. The op is for what it alone can do: reach cuDNN, and
+skip the blocks that a causal or a sliding mask hides.
+
 The match goes back from the second product. Each axis is named by its position in the weights, so
 the order of the axes, and any transposes between the products, do not matter.
 """
@@ -13,12 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._base.dtypes import compute_dtype
-from jaxops._base.options import wants_autodiff
 from jaxops._lean.cost.target import Target
+from jaxops._lean.graph.constants import number
 from jaxops._lean.graph.graph import Step, Value, made_by, unbroadcast
-from jaxops._lean.options import patterns
-from jaxops._lean.options.patterns import Read, Readers, Replacement, free_axes
+from jaxops._lean.options import patterns, windows
+from jaxops._lean.options.patterns import Read, Replacement, free_axes
 from jaxops.vjp.attention.dot_product_attention import attend
 from jaxops.vjp.attention.operands import Operands, Window
 
@@ -27,42 +29,41 @@ _HIDDEN = -1e9  # A score this low has a weight of exactly 0 beside any that a m
 
 
 class _Named(NamedTuple):
-    """``value``, reshaped to ``shape``, has axes with these ``names``."""
+    """``value`` has axes with these ``names``."""
 
     value: Value
     names: Sequence[int]
-    shape: Sequence[int]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
 
 
 class _Scores(NamedTuple):
-    """``product``, scaled and capped, with a ``bias`` or else ``fill`` where ``mask`` hides it.
-
-    ``dtype`` is the least precise that they have from then on.
-    """
+    """``product``, scaled and capped, and hidden outside ``window``."""
 
     product: _Named
     scale: float
     cap: float | None
-    dtype: Any
-    bias: _Named | None = None
-    mask: _Named | None = None
-    hides_where: bool = False
-    fill: float = 0.0
+    window: Window
 
 
-def match(step: Step, reads: Readers, target: Target) -> Replacement | None:
+def match(step: Step, target: Target) -> Replacement | None:
     if not patterns.is_plain_product(step.outputs[0]):
         return None
-    return _match(step, 0, target) or _match(step, 1, target)
+    return _match(step, 0) or _match(step, 1)
 
 
-def _match(second: Step, side: int, target: Target) -> Replacement | None:
+def _match(second: Step, side: int) -> Replacement | None:
     """``side`` is that of the weights in the second product."""
     weights, (summed, shared) = second.inputs[side], second.params["dimension_numbers"]
     keys, others = summed[side][0], free_axes(second, side)
+    if not others or len(free_axes(second, 1 - side)) != 1:
+        return None
+    # The longest of the other axes is that of the queries, and the rest are groups of heads.
+    *groups, queries = sorted(others, key=weights.shape.__getitem__)
     logits = _softmax_input(_unarranged(weights, range(len(weights.shape))), keys)
-    scores = logits and _scores(logits)
-    if not scores or not others or len(free_axes(second, 1 - side)) != 1:
+    if not (scores := logits and _scores(logits, queries, keys)):
         return None
     first = scores.product.value.maker
     key, query = sorted(_factors(scores.product), key=lambda factor: keys not in factor.names)
@@ -73,44 +74,36 @@ def _match(second: Step, side: int, target: Target) -> Replacement | None:
     names = dict(zip((*shared[1 - side], *summed[1 - side]), (*shared[side], keys), strict=True))
     value = _named(second.inputs[1 - side], names)
 
-    # The longest of the other axes is that of the queries, and the rest are groups of heads.
-    *groups, queries = sorted(others, key=weights.shape.__getitem__)
     outer = [name for name in query.names if name in shared[side]]
     batch, heads = (outer[:-1], outer[-1:]) if len(outer) > 1 else (outer, [])
-    layout = _Layout(weights.shape, batch, heads, groups, queries, keys)
+    layout = _Layout(batch, heads, groups, queries, keys)
     if weights.size <= query.value.size + key.value.size:
         return None
     free = [others, [_FEATURES]] if side == 0 else [[_FEATURES], others]
-    out = _Named(second.outputs[0], [*shared[side], *free[0], *free[1]], second.outputs[0].shape)
-    operands = [part and part.value for part in (query, key, value, scores.bias, scores.mask)]
-    function = functools.partial(_attention, target, layout, scores, query, key, value, out)
+    out = _Named(second.outputs[0], [*shared[side], *free[0], *free[1]])
+    operands = [part.value for part in (query, key, value)]
+    function = functools.partial(_attention, layout, scores, query, key, value, out)
     return Replacement(out.value, function, operands, first.outputs, first.flops)
 
 
 class _Layout(NamedTuple):
     """The names of the axes that make up each axis of the op's operands."""
 
-    sizes: Sequence[int]
     batch: list[int]
     heads: list[int]
     groups: list[int]
     queries: int
     keys: int
 
-    def merged(self, named: _Named, read: Read, *axes: list[int]) -> Array:
-        """The array with one axis for each list of names, of size 1 if it broadcasts along all."""
-        order = [named.names.index(name) for names in axes for name in names]
-        sizes = dict(zip(named.names, named.shape, strict=True))
-        for names in axes:
-            if len(names) > 1 and any(sizes[name] > 1 for name in names):
-                sizes |= {name: self.sizes[name] for name in names}
-        array = read(named.value).reshape(named.shape).transpose(order)
-        array = jnp.broadcast_to(array, [sizes[name] for names in axes for name in names])
-        return array.reshape([math.prod(sizes[name] for name in names) for names in axes])
+
+def _merged(named: _Named, read: Read, *axes: list[int]) -> Array:
+    """The array with one axis for each list of names."""
+    sizes = dict(zip(named.names, named.shape, strict=True))
+    array = read(named.value).transpose([named.names.index(n) for names in axes for n in names])
+    return array.reshape([math.prod(sizes[name] for name in names) for names in axes])
 
 
 def _attention(
-    target: Target,
     layout: _Layout,
     scores: _Scores,
     query: _Named,
@@ -119,50 +112,23 @@ def _attention(
     out: _Named,
     read: Read,
 ) -> Array:
-    _, batch, heads, groups, queries, keys = layout
+    batch, heads, groups, queries, keys = layout
     per_query = batch, [queries], heads + groups, [_FEATURES]
     per_key = batch, [keys], heads, [_FEATURES]
-    per_score = batch, heads + groups, [queries], [keys]
-    bias: Any = scores.bias and layout.merged(scores.bias, read, *per_score)
-    mask: Any = scores.mask and layout.merged(scores.mask, read, *per_score) != scores.hides_where
     operands = Operands(
-        layout.merged(query, read, *per_query),
-        layout.merged(key, read, *per_key),
-        layout.merged(value, read, *per_key),
-        bias,
-        mask,
+        _merged(query, read, *per_query),
+        _merged(key, read, *per_key),
+        _merged(value, read, *per_key),
         softcap=scores.cap,
     )
-    # cuDNN can make NaN of a bias or mask, so it gets none here, even if a scope prefers it.
-    avoids_cudnn = (bias is not None or mask is not None) and not wants_autodiff(None)
-    implementation = "xla" if avoids_cudnn else None
-    # Rounding decides the weights of a row that a bias hides whole.
-    rounding = _rounding(scores.dtype, target)
-    options: Any = {"averages_empty_rows": True, "sum_dtype": None if bias is None else rounding}
-    mixed = attend(operands, scores.scale, Window(), None, implementation, **options)
-    if bias is not None or _is_minus_infinity(np.array(scores.fill), rounding):
-        # The softmax of a row with nothing but -inf is NaN.
-        is_hidden = ~mask if bias is None else _is_minus_infinity(bias, rounding)
-        is_empty = is_hidden.all(-1, keepdims=True)
-        mixed *= jnp.where(is_empty.swapaxes(1, 2), jnp.nan, 1).astype(mixed.dtype)
+    mixed = attend(operands, scores.scale, scores.window, None, None)
     names = [name for axis in per_query for name in axis]
     mixed = mixed.reshape([out.shape[out.names.index(name)] for name in names])
     return mixed.transpose([*map(names.index, out.names)]).astype(out.value.aval.dtype)
 
 
-def _rounding(dtype: Any, target: Target) -> Any:
-    """What XLA rounds a sum of this dtype to, if it is narrow. A CPU keeps bfloat16 in float32."""
-    is_rounded = dtype == jnp.float16 or (dtype == jnp.bfloat16 and target.is_gpu)
-    return dtype if is_rounded else None
-
-
-def _is_minus_infinity(array: Any, rounding: Any) -> Any:
-    with np.errstate(over="ignore"):
-        return (array if rounding is None else array.astype(rounding)) == -math.inf
-
-
 def _named(value: Value, names: dict[int, int]) -> _Named:
-    return _Named(value, [names.get(a, _FEATURES) for a in range(len(value.shape))], value.shape)
+    return _Named(value, [names.get(a, _FEATURES) for a in range(len(value.shape))])
 
 
 def _factors(product: _Named) -> list[_Named]:
@@ -190,7 +156,7 @@ def _unarranged(value: Value, names: Sequence[int]) -> _Named:
             value = earlier
         else:
             break
-    return _Named(value, list(names), value.shape)
+    return _Named(value, list(names))
 
 
 def _softmax_input(weights: _Named, keys: int) -> _Named | None:
@@ -214,44 +180,33 @@ def _softmax_input(weights: _Named, keys: int) -> _Named | None:
     return weights._replace(value=x) if x.shape == weights.shape else None
 
 
-def _scores(softmax_input: _Named) -> _Scores | None:
-    """A bias and a mask together are left alone: a large bias could outweigh the mask's fill."""
+def _scores(softmax_input: _Named, queries: int, keys: int) -> _Scores | None:
     logits = _unarranged(softmax_input.value, softmax_input.names)
+    roles = [{queries: windows.QUERIES, keys: windows.KEYS}.get(name) for name in logits.names]
+    lengths = logits.shape[logits.names.index(queries)], logits.shape[logits.names.index(keys)]
+    lowest = max(0.99 * _HIDDEN, float(jnp.finfo(logits.value.aval.dtype).min))
 
-    def product(value: Value, **rest: Any) -> _Scores | None:
+    def product(value: Value, window: Window | None) -> _Scores | None:
         outer = _unarranged(value, logits.names)
         inner, scale, cap = patterns.uncapped(outer.value)
         found = _unarranged(inner, outer.names)
         if value.shape != logits.shape or not patterns.is_plain_product(found.value):
             return None
-        dtype = _least_precise_dtype(logits.value, softmax_input.value)
-        # The op would add a float64 bias in the float32 of its product.
-        is_too_wide = dtype.itemsize > compute_dtype(found.value.aval.dtype).itemsize
-        return None if is_too_wide else _Scores(found, scale, cap, dtype, **rest)
+        return None if window is None else _Scores(found, scale, cap, window)
 
-    def compact(value: Value) -> _Named:
-        value, shape = unbroadcast(value)
-        return _Named(value, logits.names, shape or (1,) * len(logits.shape))
+    def adds_nothing(bias: np.ndarray) -> Any:
+        return bias == 0 if ((bias == 0) | (bias.astype(float) <= lowest)).all() else None
 
     if (select := made_by(logits.value, "select_n")) and select.inputs[0].has_dtype(jnp.bool_):
         mask, *cases = select.inputs
         for hides_where, case in enumerate(cases):
-            fill = patterns.number(case)
-            if fill is not None and fill <= max(
-                0.99 * _HIDDEN, float(jnp.finfo(case.aval.dtype).min)
-            ):
-                rest = {"mask": compact(mask), "hides_where": bool(hides_where), "fill": fill}
-                return product(cases[1 - hides_where], **rest)
+            if (fill := number(case)) is not None and fill <= lowest:
+                shows = functools.partial(np.not_equal, bool(hides_where))
+                window = windows.window_of(mask, roles[: len(mask.shape)], lengths, shows)
+                return product(cases[1 - hides_where], window)
     if add := made_by(logits.value, "add"):
-        first, second = add.inputs
-        return product(first, bias=compact(second)) or product(second, bias=compact(first))
-    return product(logits.value)
-
-
-def _least_precise_dtype(first: Value, last: Value) -> Any:
-    """Among the casts and transposes that lead from ``first`` to ``last``."""
-    dtypes = [first.aval.dtype]
-    while last is not first:
-        dtypes.append(last.aval.dtype)
-        last = last.maker.inputs[0]
-    return min(dtypes, key=lambda dtype: jnp.finfo(dtype).nmant)
+        for scores, bias in (add.inputs, add.inputs[::-1]):
+            window = windows.window_of(bias, roles[: len(bias.shape)], lengths, adds_nothing)
+            if window is not None:
+                return product(scores, window)
+    return product(logits.value, Window())

@@ -7,9 +7,10 @@ the derivative: it changes the comparison wherever JAX's differentiation has put
 import math
 from collections.abc import Sequence
 
+from jaxops._lean.graph.constants import number
 from jaxops._lean.graph.graph import Graph, Step, Value, made_by
 from jaxops._lean.graph.rules import Kind
-from jaxops._lean.options.patterns import inside, is_real, number
+from jaxops._lean.options.patterns import inside, is_real
 
 _Test = tuple[Value, str, float | None]  # This is an array, "gt" or "lt", and a bound.
 

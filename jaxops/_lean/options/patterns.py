@@ -5,26 +5,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxops._base import compat
+from jaxops._lean.graph.constants import number
 from jaxops._lean.graph.graph import Step, Value, inlined, is_ascending, made_by
 
 Readers = Mapping[Value, Sequence[Step]]
 Read = Callable[[Value], Any]
-
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "mul": np.multiply,
-    "div": np.divide,
-    "neg": np.negative,
-    "sqrt": np.sqrt,
-    "lt": np.less,
-    "select_n": lambda which, *cases: cases[int(which)],
-    **dict.fromkeys(("broadcast_in_dim", "convert_element_type", "pvary"), lambda x: x),
-}
 
 
 class Replacement(NamedTuple):
@@ -37,26 +25,9 @@ class Replacement(NamedTuple):
 
     result: Value
     function: Callable[[Read], Any]
-    operands: Sequence[Value | None]
+    operands: Sequence[Value]
     avoids: Sequence[Value] = ()
     extra_flops: int = 0
-
-
-def number(value: Value, depth: int = 8) -> float | None:
-    """The constant that fills ``value``, if a few steps of arithmetic show that one does."""
-    if value.constant is not None:
-        is_known = not value.shape and not isinstance(value.constant, jax.core.Tracer)
-        known = np.asarray(value.constant) if is_known else None
-    elif depth and (step := made_by(value, *_ARITHMETIC)):
-        operands = [number(operand, depth - 1) for operand in step.inputs]
-        with np.errstate(all="ignore"):
-            known = None if None in operands else _ARITHMETIC[step.name](*operands)
-    else:
-        return None
-    if known is None or value.has_dtype(jnp.complexfloating):
-        return None
-    with np.errstate(all="ignore"):
-        return float(np.asarray(known).astype(value.aval.dtype))
 
 
 def is_cast(value: Value) -> bool:
@@ -100,17 +71,13 @@ def _is_jax_s_own(step: Step) -> bool:
     """The rule must be JAX's too, since a user may give JAX's function one of their own."""
     parts = compat.opened(step.params["call_jaxpr"])[0], step.params["jvp_jaxpr_fun"]
     return all(
-        compat.is_jax_s_own(part) and re.search("softmax|logsumexp", compat.origin(part)[0])
-        for part in parts
+        compat.is_jax_s_own(part) and re.search("softmax", compat.origin(part)[0]) for part in parts
     )
 
 
 def _is_reshape(step: Step) -> bool:
     if not step.inputs or step.inputs[0].size != step.outputs[0].size:
         return False
-    if step.name == "gather":  # This is how ``take(0, axis=-1)`` drops an axis of size 1.
-        takes_all = step.params["slice_sizes"] == step.inputs[0].shape
-        return takes_all and number(step.inputs[1]) == 0
     if step.name == "broadcast_in_dim":
         return is_ascending(step.params["broadcast_dimensions"])
     return step.name == "squeeze" or (step.name == "reshape" and not step.params["dimensions"])

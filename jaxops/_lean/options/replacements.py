@@ -1,49 +1,44 @@
 """Finds the parts of a graph that one of our ops could make."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxops._base import compat
 from jaxops._base.options import Preferences, preferences, preferring
-from jaxops._lean.cost.target import Target
+from jaxops._base.sharding import explicit_spec
 from jaxops._lean.graph.fingerprint import fingerprint
 from jaxops._lean.graph.graph import Graph, Operation, Step, Value, readers
 from jaxops._lean.graph.rules import Kind, Rule
-from jaxops._lean.options import attention, head, spatial
+from jaxops._lean.options import attention, spatial
 from jaxops._lean.options.patterns import Readers, Replacement
-from jaxops._lean.plan import Option
+from jaxops._lean.plan import Option, Region
 
 # By the primitive at which the search starts.
 _MATCHERS = {
     "reduce_window_max": ("max_pool", spatial.match_pool),
     "conv_general_dilated": ("conv", spatial.match_convolution),
-    "gather": ("linear_cross_entropy", head.match),
-    "mul": ("linear_cross_entropy", head.match),
     "dot_general": ("dot_product_attention", attention.match),
 }
 _RETURN = Operation("return", Rule(), Kind.OPAQUE)
 
 
-class Match(NamedTuple):
-    option: Option
-    inner: set[Value]  # These are the values that it never makes.
-
-
-def matches(graph: Graph, target: Target) -> Iterator[Match]:
+def matches(graph: Graph, region: Region) -> Iterator[Option]:
     # A result of the graph counts as read, by a step after all others.
     steps = [*graph.steps, Step(_RETURN, graph.outputs, ())]
     reads, position = readers(steps), {step: index for index, step in enumerate(steps)}
     programs: dict[Hashable, Any] = {}  # A model's layers share one trace.
     for step in graph.steps:
         name, match = _MATCHERS.get(step.name, ("", None))
-        found = match and match(step, reads, target)
+        found = match and match(step, region.target)
         if not found or (inner := _inner(found, reads, position)) is None:
             continue
         inputs, chosen = _operands(found), _preferences(found.result, inner)
         covered = sorted(_covered(found, position), key=position.__getitem__)
+        if any(map(region.is_saved_by_policy, covered)):
+            continue
         key = name, chosen, fingerprint(covered, [found.result], inputs)
         if key not in programs:
             programs[key] = _traced(found, chosen)
@@ -52,7 +47,7 @@ def matches(graph: Graph, target: Target) -> Iterator[Match]:
             operation = Operation(name, Rule(), Kind.OPAQUE, signature=program, source=source)
             gain = max(value.bytes for value in inner or inputs)
             substitute = Step(operation, inputs, [found.result]), jaxpr_as_fun(program)
-            yield Match(Option(*substitute, name, found.extra_flops, gain, program), inner)
+            yield Option(*substitute, name, found.extra_flops, gain, program, frozenset(covered))
 
 
 def _inner(
@@ -102,8 +97,11 @@ def _traced(replacement: Replacement, chosen: Preferences) -> Any:
             program = jax.make_jaxpr(function)(*(value.aval for value in inputs))
     except (ValueError, TypeError, compat.ShardingTypeError):
         return None
-    return program if program.out_avals[0] == result.aval else None
+    # On one device, only one of the two types may name a mesh.
+    (found,), wanted = program.out_avals, result.aval
+    is_placed = explicit_spec(found) == explicit_spec(wanted)
+    return program if is_placed and found.update(sharding=wanted.sharding) == wanted else None
 
 
 def _operands(replacement: Replacement) -> Sequence[Value]:
-    return [*dict.fromkeys(value for value in replacement.operands if value is not None)]
+    return [*dict.fromkeys(replacement.operands)]

@@ -8,7 +8,7 @@ from typing import Any
 from jaxops._base.windows import window_geometry
 from jaxops._lean.cost.target import Target
 from jaxops._lean.graph.graph import Step
-from jaxops._lean.options.patterns import Read, Readers, Replacement, is_real
+from jaxops._lean.options.patterns import Read, Replacement, is_real
 from jaxops.vjp.spatial import conv_cpu
 from jaxops.vjp.spatial.conv import conv
 from jaxops.vjp.spatial.pool import max_pool
@@ -17,7 +17,7 @@ _SETTINGS = ("window_dimensions", "window_strides", "padding", "window_dilation"
 _UNPOOLED = (1, 1, (0, 0), 1)
 
 
-def match_pool(step: Step, reads: Readers, target: Target) -> Replacement | None:
+def match_pool(step: Step, target: Target) -> Replacement | None:
     (x,), axes = step.inputs, [*zip(*(step.params[name] for name in _SETTINGS), strict=True)]
     pooled = [axis for axis, settings in enumerate(axes) if settings != _UNPOOLED]
     if not pooled or not is_real(x) or set(step.params["base_dilation"]) != {1}:
@@ -34,7 +34,7 @@ def match_pool(step: Step, reads: Readers, target: Target) -> Replacement | None
     return Replacement(step.outputs[0], pool, [x])
 
 
-def match_convolution(step: Step, reads: Readers, target: Target) -> Replacement | None:
+def match_convolution(step: Step, target: Target) -> Replacement | None:
     (x, kernel), params = step.inputs, step.params
     numbers, rank = params["dimension_numbers"], len(x.shape) - 2
     layout = _layouts(rank).get(tuple(numbers))

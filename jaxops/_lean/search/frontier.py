@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from jaxops._lean.graph.joint import Joint
-from jaxops._lean.options import clamps
 from jaxops._lean.plan import Option, Plan, Region
 from jaxops._lean.search import selection
 from jaxops._lean.search.repeats import Boundaries
@@ -20,15 +19,8 @@ _Ladder = tuple[Variant, Boundaries]  # Its plans repeat ever more products.
 
 
 def candidates(plain: Joint, options: Sequence[Option], region: Region) -> list[Plan]:
-    """Plans within the budget, from the least work. The first is JAX's own."""
-
-    @functools.cache
-    def variant(taken: tuple[Option, ...]) -> Variant:
-        joint = Joint(
-            plain.graph, plain.argnums, plain.derivatives, taken, clamps.comparing_outputs
-        )
-        return Variant(joint, taken, region)
-
+    """Plans within the budget. The first is JAX's own."""
+    variant = functools.cache(lambda taken: Variant.of(plain, taken, region))
     steps = len(plain.forward.steps) + len(plain.whole_backward.steps)
     trials = min(max(_STEPS_TO_ESTIMATE // max(steps, 1), _FEWEST_TRIALS), _MOST_TRIALS)
     chosen = selection.selections(options, region, trials // 4, lambda taken: variant(taken).quick)
@@ -38,20 +30,26 @@ def candidates(plain: Joint, options: Sequence[Option], region: Region) -> list[
             plans[plan] = None
         if len(plans) == trials:
             break
-    # Among those that repeat no product, JAX's residuals come first, then short repeats.
-    ranked = sorted(plans, key=lambda p: (p.flops, p.fates is not None, p.flops and p.score))
-    return [Variant(plain, (), region).unscheduled, *ranked]
+    return [Variant(plain, (), region).unscheduled, *plans]
+
+
+def ranked(plans: Sequence[Plan]) -> list[Plan]:
+    """From the least work. Among those that repeat no product, JAX's residuals come first."""
+    return sorted(plans, key=lambda p: (p.flops, p.fates is not None, p.flops and p.score))
 
 
 def _proposals(variants: Sequence[Variant], region: Region) -> Iterator[Plan]:
     """The first variant has only the options that cost no FLOPs."""
+    if region.policy is not None:
+        yield from (variant.unscheduled for variant in variants)
+        return
     yield from (variant.quick for variant in variants)
     yield variants[0].plan((), None)
     if region.budget is not None:
         ladders = [(variant, variant.repeats.narrow) for variant in variants]
         yield from map(_fullest, ladders)
-        ranked = sorted(variants, key=lambda variant: _score((variant, variant.repeats.narrow)))
-        for variant in ranked:
+        best_first = sorted(variants, key=lambda variant: _score((variant, variant.repeats.narrow)))
+        for variant in best_first:
             for boundaries in (*variant.repeats.coarse, ()):
                 ladders.append((variant, boundaries))
                 yield _fullest(ladders[-1])

@@ -1,15 +1,13 @@
 """Why a step of the forward pass may not be repeated, whatever the allowance."""
 
 import enum
-from collections.abc import Collection, Iterator
-
-import jax.numpy as jnp
+from collections.abc import Iterator
 
 from jaxops._lean.cost.stored import materialised
-from jaxops._lean.graph.graph import Graph, Step, Value, dependents
+from jaxops._lean.graph.graph import Graph, Step, Value, dependents, is_exact_test
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.rules import Kind
-from jaxops._lean.graph.sharding import places_by_label
+from jaxops._lean.graph.sharding import places_by_label, sent_by
 from jaxops._lean.plan import Region
 
 
@@ -37,31 +35,18 @@ def obstacles(joint: Joint, region: Region) -> dict[Step, Obstacle]:
     for step in steps:
         if step.kind is Kind.OPAQUE:
             found[step] = Obstacle.UNKNOWN
-        elif _is_exact_test(step):
+        elif is_exact_test(step):
             found[step] = Obstacle.EXACT_TEST
         elif not tested.isdisjoint(step.outputs):
             found[step] = Obstacle.TESTED_EXACTLY
     return found
 
 
-def _is_exact_test(step: Step) -> bool:
-    """Whether rounding could overturn a step, as in finding which input is the maximum.
-
-    A repeat may be fused differently, and so round differently, from the value that it meets.
-    """
-    rule = step.rule
-    if not (rule.is_exact or rule.is_ordering) or not step.inputs[0].has_dtype(jnp.inexact):
-        return False
-    if all(value.step is None for value in step.inputs):  # Nothing rounds an argument anew.
-        return False
-    return rule.is_exact or all(value.constant is None for value in step.inputs)
-
-
 def _tested_exactly(backward: Graph) -> set[Value]:
     """The values that a custom backward rule tests exactly."""
     found: set[Value] = set()
     for step in reversed(backward.steps):
-        if _is_exact_test(step) or (step.is_fusible and not found.isdisjoint(step.outputs)):
+        if is_exact_test(step) or (step.is_fusible and not found.isdisjoint(step.outputs)):
             found.update(step.inputs)
     return found
 
@@ -85,23 +70,10 @@ def _communicating(joint: Joint, region: Region) -> Iterator[Step]:
             table, indices = step.inputs
             if any(table.layout) or (automatic and table.size >= target.small):
                 yield from filter(None, (step, indices.step))
-        if sent := _sent(step):
+        if sent := sent_by(step):
             if not from_data.isdisjoint(sent):
                 yield step
             yield from (v.step for v in sent if v.step and is_shared and not _is_summed(step, v))
-
-
-def _sent(step: Step) -> Collection[Value]:
-    """The operands that are split along an axis along which the result is not."""
-    if step.bodies or step.rule.is_barrier or step.kind is Kind.OPAQUE:
-        return ()
-    found = set()
-    for places in places_by_label(step).values():
-        kept = frozenset().union(
-            *(v.layout[a] for v, a in places if v in step.outputs and v.layout)
-        )
-        found |= {v for v, axis in places if v.layout and v.layout[axis] - kept}
-    return found
 
 
 def _is_summed(step: Step, operand: Value) -> bool:

@@ -1,7 +1,7 @@
 """Shares an allowance among the options, and weighs each against the graph without it."""
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 from jaxops._lean.graph.graph import Step
 from jaxops._lean.plan import Option, Plan, Region
@@ -22,10 +22,10 @@ def selections(
 
 def _best_within(options: Sequence[Option], allowance: float) -> Selection:
     """At most one for each step, taken in the order of their gain for each FLOP."""
-    taken: dict[Step, Option] = {}
+    taken: dict[Collection[Step], Option] = {}
 
     def change(option: Option) -> tuple[float, int]:
-        before = taken.get(option.replaces)
+        before = taken.get(option.covers)
         gain, flops = (before.gain, before.flops) if before else (0, 0)
         return option.gain - gain, option.flops - flops
 
@@ -37,18 +37,18 @@ def _best_within(options: Sequence[Option], allowance: float) -> Selection:
     while remaining := [o for o in remaining if change(o)[0] > 0 and change(o)[1] <= allowance]:
         best = max(remaining, key=rate)
         allowance -= change(best)[1]
-        taken[best.replaces] = best
-    return tuple(option for option in options if taken.get(option.replaces) is option)
+        taken[best.covers] = best
+    return tuple(option for option in options if taken.get(option.covers) is option)
 
 
 def _without_harm(taken: Selection, region: Region, trials: int, plan: Planner) -> Selection:
-    """Drops the options that raise the peak, and those that spend FLOPs and do not lower it.
+    """Drops the options that raise the peak, and those that take time and do not lower it.
 
     Starting from all of them finds two that lower the peak only together.
     """
     for group in _groups(taken, trials):
         others = tuple(option for option in taken if option not in group)
-        if any(option.flops for option in group):
+        if any(option.must_gain for option in group):
             limit = plan(taken).score / region.target.worth_keeping
         else:
             limit = region.target.worth_dropping * plan(taken).score

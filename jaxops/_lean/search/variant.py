@@ -1,11 +1,12 @@
 """A graph with some options in place, and the plans for it. Each plan is estimated once."""
 
+import dataclasses
 import functools
-from collections.abc import Collection
 
 from jaxops._lean.cost.peak import estimate
 from jaxops._lean.graph.graph import Graph, Step
 from jaxops._lean.graph.joint import Joint
+from jaxops._lean.options import clamps
 from jaxops._lean.plan import Option, Plan, Region
 from jaxops._lean.schedule.order import Fates, Scheduler
 from jaxops._lean.schedule.steps import barrier
@@ -18,8 +19,15 @@ class Variant:
         self._scheduler = Scheduler(joint, region)
         self._flops = sum(option.flops for option in options)
         self.allowance = (region.budget or 0) - self._flops  # This is left for repeats.
-        self._repeating = functools.cache(self._plan_repeating)
+        self._repeating: dict[frozenset[Step], Plan] = {}
         self.plan = functools.cache(self._plan_within)
+
+    @classmethod
+    def of(cls, plain: Joint, options: tuple[Option, ...], region: Region) -> "Variant":
+        graph, rewrite = plain.graph, clamps.comparing_outputs
+        return cls(
+            Joint(graph, plain.argnums, plain.derivatives, options, rewrite), options, region
+        )
 
     @functools.cached_property
     def repeats(self) -> Repeats:
@@ -33,13 +41,16 @@ class Variant:
     @property
     def quick(self) -> Plan:
         """It has short repeats and no product. It stands for the variant as options are weighed."""
+        if self._region.policy is not None:
+            return self.unscheduled
         return self.plan(self.repeats.narrow, None)
 
     def _plan_within(self, boundaries: Boundaries, allowance: float | None) -> Plan:
-        return self._repeating(self.repeats.within(boundaries, allowance))
-
-    def _plan_repeating(self, repeated: Collection[Step]) -> Plan:
-        return self._planned(self.repeats.fates(repeated), sum(step.flops for step in repeated))
+        repeated = self.repeats.within(boundaries, allowance)
+        if repeated not in self._repeating:
+            plan = self._planned(self.repeats.fates(repeated), sum(s.flops for s in repeated))
+            self._repeating[repeated] = dataclasses.replace(plan, cut=(boundaries, allowance))
+        return self._repeating[repeated]
 
     def _planned(self, fates: Fates, flops: int) -> Plan:
         joint, region = self._joint, self._region

@@ -134,8 +134,7 @@ def _block(
     if operands.softcap is not None:
         scores = soft_cap(scores, cast(operands.softcap, scores.dtype))
     if bias is not None:
-        bias = _split_heads(cast(bias, scores.dtype), operands)
-        scores = _rounded(_rounded(scores, settings.sum_dtype) + bias, settings.sum_dtype)
+        scores += _split_heads(cast(bias, scores.dtype), operands)
     is_new_query = None if queries.is_new is None else queries.is_new[None, None, :, None]
     is_new_key = None if keys.is_new is None else keys.is_new[None, None, None, :]
     visible = visibility(
@@ -144,13 +143,6 @@ def _block(
     if visible is not None:
         scores = select(_split_heads(visible, operands), scores, -jnp.inf)
     return _Block(key, value, uncapped, scores)
-
-
-def _rounded(array: Array, dtype: Any) -> Array:
-    """Unlike a cast, which XLA may skip, this gives both passes the same numbers."""
-    if dtype is None:
-        return array
-    return lax.reduce_precision(array, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
 
 
 def _corner(array: Array, queries: Span, keys: Span) -> tuple[list[Any], Shape]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxops._formula.stable_math import keep_where, zero_where
 
@@ -42,7 +41,6 @@ class Settings(NamedTuple):
     uses_cudnn: bool = False
     cudnn_is_named: bool = False  # The user asked for it, so it does not give way when sharded.
     averages_empty_rows: bool = False  # A row that sees no key gives the values' mean, as in Flax.
-    sum_dtype: DTypeLike | None = None  # The bias is added in it, so a large one absorbs the score.
     returns_log_sum_exp: bool = False
 
 

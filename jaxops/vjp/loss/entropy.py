@@ -33,8 +33,7 @@ from jaxops._formula.stable_math import (
     zero_where,
 )
 
-# A row with no target has the gradient of its log-sum-exp alone.
-IGNORED, OUT_OF_RANGE, NO_TARGET = -1, -2, -3
+IGNORED, OUT_OF_RANGE = -1, -2
 Scalar = Array | float | None
 
 

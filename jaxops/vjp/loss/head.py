@@ -18,7 +18,7 @@ from jaxops.vjp.dense import products
 from jaxops.vjp.loss import entropy
 from jaxops.vjp.loss.chunks import Chunks
 from jaxops.vjp.loss.entropy import Scalar
-from jaxops.vjp.loss.plan import TOKENS_PER_SUM, Plan, Split
+from jaxops.vjp.loss.plan import Plan
 
 _SCALARS = ("label_smoothing", "z_loss", "softcap", "temperature")
 
@@ -36,23 +36,10 @@ class Operands(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """With ``for_lean`` the op stands for a user's own formula.
-
-    Each label is then a class or one of entropy's codes, and a weight of 0 stops no NaN. A sum
-    comes in a pair with the tokens' unweighted losses, which have no derivative.
-    """
-
     reduction: str
     chunk_size: int | None
     ignore_index: int | None
     dtype: np.dtype | None
-    for_lean: bool = False
-    tokens_per_sum: int = TOKENS_PER_SUM
-    split: Split | None = None
-
-    @property
-    def gives_pair(self) -> bool:
-        return self.for_lean and self.reduction == "sum"
 
 
 class _Tokens(NamedTuple):
@@ -87,10 +74,7 @@ def sweep(
     promoted = jnp.result_type(narrow, *filter(is_float, (labels, given_weights, bias)))
     dtype = promoted if settings.dtype is None else settings.dtype
     wide, tokens = compute_dtype(promoted, dtype), hidden.shape[:-1]
-    if settings.for_lean:
-        labels = labels[..., None]
-    else:
-        labels = entropy.prepare_labels(labels, kernel.shape[1], settings.ignore_index)
+    labels = entropy.prepare_labels(labels, kernel.shape[1], settings.ignore_index)
     ignored: Any = False if is_float(labels) else labels[..., 0] == entropy.IGNORED
     weights = jnp.broadcast_to(cast(1 if given_weights is None else given_weights, wide), tokens)
     weights = zero_where(ignored, weights)
@@ -100,8 +84,7 @@ def sweep(
     g_tokens = _masked(weights, jnp.broadcast_to(g, tokens)) * (weights / divisor)
     can_boost = narrow == jnp.float16 and not plan.defers_kernel_gradient
     boost = _float16_boost(g_tokens) if can_boost else 1
-    mask = jnp.ones_like(weights) if settings.for_lean else weights
-    per_token = _Tokens(hidden, labels, (g_tokens * boost)[..., None], mask[..., None])
+    per_token = _Tokens(hidden, labels, (g_tokens * boost)[..., None], weights[..., None])
     parameters = {name: getattr(operands, name) for name in ("bias", *_SCALARS)}
     parameters = jax.tree.map(lambda array: cast(array, wide), parameters)
     parameters["kernel"] = cast(kernel, narrow)
@@ -119,8 +102,7 @@ def sweep(
         gradients["weights"] = sum_to_shape(g_weights, given_weights.shape)
     if plan.defers_kernel_gradient:
         gradients["kernel"] = KernelFactors(found["g_logits"], found["live_hidden"])
-    loss = cast(loss, dtype)
-    return (loss, cast(losses, dtype)) if settings.gives_pair else loss, gradients
+    return cast(loss, dtype), gradients
 
 
 def _masked(weights: Array, array: Array) -> Array:

@@ -87,11 +87,6 @@ def linear_cross_entropy(
     return apply(_LINEAR_CROSS_ENTROPY, operands, residual, implementation, settings=settings)
 
 
-def head_loss(operands: Operands, settings: Settings) -> Any:
-    """The op, for operands that need no checks."""
-    return apply(_LINEAR_CROSS_ENTROPY, operands._asdict(), None, None, settings=settings)
-
-
 def _run(
     operands: Operands,
     settings: Settings,
@@ -102,17 +97,14 @@ def _run(
     """The loss, and the gradients that ``call`` wants."""
     specs: dict[str, Any] = {} if call is None else {name: call.spec(name) for name in call.wanted}
     on_gpu = call is not None and call.request.device.is_gpu
-    tokens_per_sum = settings.tokens_per_sum if on_gpu else 0
-    sizes = settings.chunk_size, "kernel" in specs, tokens_per_sum
-    plan = make_plan(*operands[:3], *sizes, settings.split)
+    plan = make_plan(*operands[:3], settings.chunk_size, "kernel" in specs, on_gpu)
     if plan.defers_kernel_gradient:
         factors: Any = plan.explicit_spec(per_class=True), plan.explicit_spec()
         specs["kernel"] = KernelFactors(*factors)
     tokens = jax.P(*explicit_spec(operands.hidden)[:-1])
     loss_spec = tokens if settings.reduction == "none" else jax.P()
-    out_specs = (loss_spec, tokens) if settings.gives_pair else loss_spec, specs
     function = functools.partial(sweep, run, settings, plan, tuple(specs))
-    return with_auto_sharding(function, operands, g, out_specs=out_specs)
+    return with_auto_sharding(function, operands, g, out_specs=(loss_spec, specs))
 
 
 def _forward(settings: Settings, **operands: Any) -> Array:
@@ -132,7 +124,7 @@ def _save(call: Call, settings: Settings, **arrays: Any) -> Saved:
 def _backward(
     call: Call, g: Any, settings: Settings, operands: Operands | None = None, **unscaled: Any
 ) -> Values:
-    scale = g = g[0] if settings.gives_pair else g
+    scale = g
     if operands is not None:
         # Without this XLA may hold the logits of both passes at once.
         hidden, g = lax.optimization_barrier((operands.hidden, g))

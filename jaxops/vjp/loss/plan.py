@@ -12,14 +12,7 @@ _FEWEST_LOGITS = 2**20  # In a smaller chunk, the loop's overhead shows.
 _TOKENS_PER_READ = 256  # A product over fewer tokens spends its time reading the kernel.
 # On a GPU, adding to the kernel's gradient would take a quarter of a chunk's time below this many
 # tokens. For a head with fewer logits than the second number, that is not worth any memory.
-TOKENS_PER_SUM, _LARGE_HEAD = 2048, 2**28
-
-
-class Split(NamedTuple):
-    """The mesh axes that split each token axis of the logits, and those that split the classes."""
-
-    tokens: Spec
-    classes: tuple[str, ...]
+_TOKENS_PER_SUM, _LARGE_HEAD = 2048, 2**28
 
 
 class Plan(NamedTuple):
@@ -50,17 +43,11 @@ def make_plan(
     labels: Array,
     chunk_size: int | None,
     trains_kernel: bool,
-    tokens_per_sum: int,
-    split: Split | None,
+    on_gpu: bool,
 ) -> Plan:
-    """``tokens_per_sum`` is the chunk that a large head should reach, and 0 on a CPU.
-
-    A ``split`` covers the mesh's Auto axes too, of which the types tell nothing.
-    """
     mesh, tokens = mesh_of([hidden, kernel, labels]), explicit_spec(hidden)[:-1]
     class_axes = axis_names([free_entry(explicit_spec(kernel)[1], tokens)])
-    tokens, class_axes = split or (tokens, class_axes)
-    is_unknown = split is None and _devices(mesh, mesh.auto_axes) > 1
+    is_unknown = _devices(mesh, mesh.auto_axes) > 1
     width, classes = kernel.shape[0], kernel.shape[1] // _devices(mesh, class_axes)
     plan = Plan(tokens, class_axes, mesh.explicit_axes, _TOKENS_PER_READ, False)
     if any(map(jax.export.is_symbolic_dim, hidden.shape + kernel.shape)):
@@ -81,20 +68,20 @@ def make_plan(
         plan = plan._replace(groups=tuple(_devices(mesh, axis_names([each])) for each in spread))
     if chunk_size is None:
         adds = trains_kernel and not has_few_tokens
-        size = _chunk(count, width, classes, adds, tokens_per_sum)
+        size = _chunk(count, width, classes, adds, on_gpu)
         return plan._replace(chunk_size=size)
     share = chunk_size // _devices(mesh, axis_names(spread))
     return plan._replace(chunk_size=max(share, 1))
 
 
-def _chunk(tokens: int, width: int, classes: int, adds_to_kernel: bool, tokens_per_sum: int) -> int:
+def _chunk(tokens: int, width: int, classes: int, adds_to_kernel: bool, on_gpu: bool) -> int:
     """The tokens in one device's chunk."""
     if not adds_to_kernel:
         return max(min(width // 2, _TOKENS_PER_READ), _FEWEST_LOGITS // classes, 1)
     # Logits of half the kernel's size need about as much memory as its gradient does anyway.
     size = max(width // 2, _FEWEST_LOGITS // classes, 1)
-    if tokens * classes >= _LARGE_HEAD:
-        size = max(size, min(tokens_per_sum, tokens // 4))
+    if on_gpu and tokens * classes >= _LARGE_HEAD:
+        size = max(size, min(_TOKENS_PER_SUM, tokens // 4))
     return max(min(size, -(-tokens // 2)), 1)
 
 

@@ -1,24 +1,20 @@
-"""Plain attention is replaced once ``recompute`` allows it, and keeps its meaning."""
+"""Once ``recompute`` allows it, attention is replaced or else tiled, and keeps its meaning."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from tests.support.lean import assert_agrees, normal, ops_in, taking_plan
+from jaxops._lean.options import attention
+from jaxops.vjp.attention.operands import Window
+from tests.support.lean import assert_agrees, normal, ops_in, tiled, with_small_tiles
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 LENGTH = 40
 ATTENTION = "dot_product_attention"
-CAUSAL = jnp.tri(LENGTH, dtype=bool)
-HOLED = CAUSAL.at[3].set(False)  # One row sees no key.
-
-
-@pytest.fixture(autouse=True)
-def _take_the_last_plan():
-    with taking_plan(-1):
-        yield
+HOLED = jnp.tri(LENGTH, dtype=bool).at[3].set(False)  # One row sees no key.
 
 
 def operands(dtype=jnp.float32):
@@ -26,11 +22,11 @@ def operands(dtype=jnp.float32):
 
 
 def plain(change=lambda scores, q: scores, softmax=jax.nn.softmax):
-    def attention(q, k, v):
+    def attend(q, k, v):
         weights = softmax(change(jnp.einsum("bqhd,bkhd->bhqk", q, k), q))
         return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
 
-    return attention
+    return attend
 
 
 def heads_first(q, k, v):
@@ -42,31 +38,59 @@ def learned_bias(q):
     return q[0, :, :, 0].T[:, :, None] * q[1, :, 0, 1]
 
 
+def hidden(visible, fill=-1e30):
+    """``visible`` takes the positions of the queries and of the keys."""
+
+    def change(scores, q):
+        positions = jnp.arange(LENGTH)
+        return jnp.where(visible(positions[:, None], positions), scores, fill)
+
+    return plain(change)
+
+
+def tri(dtype=bool, k=0):
+    return jnp.tri(LENGTH, k=k, dtype=dtype)
+
+
+CAUSAL_WINDOW = Window(None, 0)
+# Each comes with the keys that a query sees.
 REPLACED = {
-    "plain": plain(),
-    "heads first": heads_first,
-    "one head": lambda q, k, v: jax.nn.softmax(q[0, :, 0] @ k[0, :, 0].T) @ v[0, :, 0],
-    "jax.nn": lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True),
-    "grouped": lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2]),
-    "fewer queries": lambda q, k, v: heads_first(q[:, :25], k, v),
-    "mapped": jax.vmap(lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=HOLED)),
-    "capped": plain(lambda s, q: 5 * jnp.tanh(s / 10)),
-    "a learned bias": plain(lambda s, q: s / 3 + learned_bias(q)),
-    "hidden by -1e9": plain(lambda s, q: jnp.where(HOLED, s, -1e9)),
-    "hidden by the lowest": plain(lambda s, q: jnp.where(~HOLED, jnp.finfo(s.dtype).min, s)),
-    "hidden by -inf": plain(lambda s, q: jnp.where(CAUSAL, s, -jnp.inf)),
-    "a row of -inf": plain(lambda s, q: jnp.where(HOLED, s, -jnp.inf)),
-    "a bias of -1e9": plain(lambda s, q: s + jnp.where(HOLED, 0, -1e9)),
-    "a bias of -inf": plain(lambda s, q: s + jnp.where(CAUSAL, 0, -jnp.inf)),
-    "a bias of the lowest": plain(lambda s, q: s + jnp.where(HOLED, 0, jnp.finfo(s.dtype).min)),
-    "padded keys": plain(lambda s, q: jnp.where(q[:, None, None, :, 0, 0] > 0, s, -1e30)),
+    "plain": (plain(), Window()),
+    "heads first": (heads_first, Window()),
+    "one head": (lambda q, k, v: jax.nn.softmax(q[0, :, 0] @ k[0, :, 0].T) @ v[0, :, 0], Window()),
+    "grouped": (
+        lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2]),
+        Window(),
+    ),
+    "fewer queries": (lambda q, k, v: heads_first(q[:, :25], k, v), Window()),
+    "capped": (plain(lambda s, q: 5 * jnp.tanh(s / 10)), Window()),
+    "jax.nn": (functools.partial(jax.nn.dot_product_attention, is_causal=True), CAUSAL_WINDOW),
+    "mapped": (
+        jax.vmap(functools.partial(jax.nn.dot_product_attention, is_causal=True)),
+        CAUSAL_WINDOW,
+    ),
+    "positions": (hidden(lambda i, j: j <= i, -jnp.inf), CAUSAL_WINDOW),
+    "distances": (hidden(lambda i, j: (i - j >= 0) & (i - j < 9), -1e9), Window(8, 0)),
+    "the future": (hidden(lambda i, j: j > i - 1), Window(0, None)),
+    "tril": (hidden(lambda *_: jnp.tril(jnp.ones((1, 1, LENGTH, LENGTH))) != 0), CAUSAL_WINDOW),
+    "triu": (
+        plain(
+            lambda s, q: jnp.where(jnp.triu(jnp.ones(s.shape, bool), 1), jnp.finfo(s.dtype).min, s)
+        ),
+        CAUSAL_WINDOW,
+    ),
+    "a bias of -inf": (plain(lambda s, q: s + jnp.where(tri(), 0, -jnp.inf)), CAUSAL_WINDOW),
+    "a bias by arithmetic": (plain(lambda s, q: (1 - tri(s.dtype)) * -1e9 + s), CAUSAL_WINDOW),
 }
 
 
 @pytest.mark.parametrize("name", REPLACED)
 def test_each_way_to_write_it(name):
-    assert ATTENTION in ops_in(REPLACED[name], *operands(), recompute=0.2)
-    assert_agrees(REPLACED[name], *operands(), recompute=0.2)
+    function, window = REPLACED[name]
+    with mock.patch.object(attention, "attend", wraps=attention.attend) as attend:
+        assert ATTENTION in ops_in(function, *operands(), recompute=0.2)
+    assert attend.call_args.args[2] == window
+    assert_agrees(function, *operands(), recompute=0.2)
 
 
 def dropped(scores):
@@ -81,9 +105,24 @@ def with_weights(q, k, v):
 my_softmax = jax.custom_jvp(functools.partial(jax.nn.softmax, axis=-1))
 my_softmax.defjvps(lambda t, out, x: out * t)
 
-LEFT_ALONE = {
+TILED = {
+    "constant positions": functools.partial(jax.nn.dot_product_attention, local_window_size=(5, 2)),
+    "a mask array": jax.vmap(lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=HOLED)),
+    "a learned bias": plain(lambda s, q: s / 3 + learned_bias(q)),
+    "a row of -inf": plain(lambda s, q: jnp.where(HOLED, s, -jnp.inf)),
+    "a bias of -1e9": plain(lambda s, q: s + jnp.where(HOLED, 0, -1e9)),
+    "padded keys": plain(lambda s, q: jnp.where(q[:, None, None, :, 0, 0] > 0, s, -1e30)),
+    "a first row that sees no key": hidden(lambda i, j: j < i),
+    "every other key": hidden(lambda i, j: (i - j) % 2 == 0),
+    "two bands": hidden(lambda i, j: (i == j) | (i == j + 2)),
+    "a slanted edge": hidden(lambda i, j: j <= i + i),
+    "a prefix": hidden(lambda i, j: (j <= i) | (j < 4)),
+    "by heads": plain(
+        lambda s, q: jnp.where(jnp.arange(4)[:, None, None] + 9 >= jnp.arange(LENGTH), s, -1e30)
+    ),
+    "a bias with a slope": plain(lambda s, q: s + jnp.where(tri(), tri(s.dtype, -2), -jnp.inf)),
     "a rule for JAX's function": plain(softmax=my_softmax),
-    "a mild fill": plain(lambda s, q: jnp.where(CAUSAL, s, -5.0)),
+    "a mild fill": plain(lambda s, q: jnp.where(tri(), s, -5.0)),
     "over the queries": plain(softmax=lambda s: jax.nn.softmax(s, -2)),
     "dropout": plain(softmax=dropped),
     "weights used again": with_weights,
@@ -94,10 +133,16 @@ LEFT_ALONE = {
 }
 
 
-@pytest.mark.parametrize("name", LEFT_ALONE)
-def test_what_only_looks_like_it_is_left_alone(name):
-    assert ATTENTION not in ops_in(LEFT_ALONE[name], *operands(), recompute=1)
-    assert_agrees(LEFT_ALONE[name], *operands(), recompute=1)
+def check_is_tiled(function, *args, **options):
+    with with_small_tiles():
+        assert ATTENTION not in ops_in(function, *args, recompute=1)
+        assert tiled(function, *args, recompute=1)
+        assert_agrees(function, *args, recompute=1, **options)
+
+
+@pytest.mark.parametrize("name", TILED)
+def test_any_other_attention_is_tiled(name):
+    check_is_tiled(TILED[name], *operands())
 
 
 def test_it_needs_an_allowance():
@@ -106,9 +151,9 @@ def test_it_needs_an_allowance():
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_low_precision(dtype):
-    attention = REPLACED["hidden by the lowest"]
-    assert ATTENTION in ops_in(attention, *operands(dtype), recompute=0.2)
-    assert_agrees(attention, *operands(dtype), recompute=0.2, tolerance=4 * jnp.finfo(dtype).eps)
+    function, _ = REPLACED["triu"]
+    assert ATTENTION in ops_in(function, *operands(dtype), recompute=0.2)
+    assert_agrees(function, *operands(dtype), recompute=0.2, tolerance=4 * jnp.finfo(dtype).eps)
 
 
 FLOAT16_MASKS = {
@@ -121,12 +166,22 @@ FLOAT16_MASKS = {
 
 @pytest.mark.parametrize("name", FLOAT16_MASKS)
 def test_a_row_that_is_hidden_whole_in_float16(name):
-    attention, args = plain(FLOAT16_MASKS[name]), operands(jnp.float16)
-    assert ATTENTION in ops_in(attention, *args, recompute=0.2)
-    assert_agrees(attention, *args, recompute=0.2, tolerance=8 * jnp.finfo(jnp.float16).eps)
+    tolerance = 8 * jnp.finfo(jnp.float16).eps
+    check_is_tiled(plain(FLOAT16_MASKS[name]), *operands(jnp.float16), tolerance=tolerance)
 
 
-def test_a_float64_bias_on_float32_scores():
+@pytest.mark.parametrize("visible", [tri, lambda: HOLED], ids=["causal", "a row hidden whole"])
+def test_a_float64_bias_on_float32_scores(visible):
     with jax.enable_x64(True):
-        attention = plain(lambda s, q: s + jnp.where(HOLED, jnp.float64(0), -1e9))
-        assert_agrees(attention, *operands(), recompute=0.2)
+        function = plain(lambda s, q: s + jnp.where(visible(), jnp.float64(0), -1e9))
+        assert_agrees(function, *operands(), recompute=0.2)
+
+
+def test_flax_s_causal_mask():
+    linen = pytest.importorskip("flax.linen", reason="needs the extra flax")
+
+    def function(q, k, v):
+        return linen.dot_product_attention(q, k, v, mask=linen.make_causal_mask(q[..., 0, 0]))
+
+    assert ATTENTION in ops_in(function, *operands(), recompute=0.2)
+    assert_agrees(function, *operands(), recompute=0.2)

@@ -30,6 +30,8 @@ def _opaque_forward(query: Array, key: Array, value: Array) -> tuple[Array, Any]
 
 def _opaque_backward(saved: Any, g: Array) -> tuple[Array, ...]:
     query, key, value, out, g = lax.optimization_barrier((*saved, g))
+    # No tile passes through cuDNN, and none through this. XLA cancels it.
+    g = jnp.flip(jnp.flip(g))
     dquery = query * out * g
     shared = dquery[:, :, : key.shape[2]]
     return lax.optimization_barrier((dquery, key * shared, value * shared))

@@ -1,4 +1,4 @@
-"""A product into a cross-entropy is replaced however it is written, and keeps its meaning."""
+"""A product into a cross-entropy is tiled however it is written, and keeps its meaning."""
 
 import functools
 
@@ -15,15 +15,20 @@ from tests.support.lean import (
     assert_close,
     gradient_program,
     normal,
-    ops_in,
     results,
-    taking_plan,
+    tiled,
+    with_small_tiles,
 )
 
 optax = pytest.importorskip("optax", reason="needs the extra examples")
 pytestmark = pytest.mark.usefixtures("quick_compile")
-CLASSES = 2048
-HEAD = "linear_cross_entropy"
+CLASSES = 200
+
+
+@pytest.fixture(autouse=True)
+def _with_small_tiles():
+    with with_small_tiles(5):
+        yield
 
 
 def operands(dtype=jnp.float32):
@@ -33,6 +38,12 @@ def operands(dtype=jnp.float32):
 
 def picked(values, labels, **options):
     return jnp.take_along_axis(values, labels[..., None], -1, **options)[..., 0]
+
+
+def indexed(values, labels):
+    return values.reshape(labels.size, -1)[jnp.arange(labels.size), labels.ravel()].reshape(
+        labels.shape
+    )
 
 
 def by_hand(logits, labels):
@@ -50,6 +61,9 @@ ROWS = {
     "logsumexp": lambda z, y: jax.nn.logsumexp(z, -1) - picked(z, y),
     "negated product": lambda z, y: (-(jax.nn.log_softmax(z) * jax.nn.one_hot(y, CLASSES))).sum(-1),
     "by hand": by_hand,
+    "indexing": lambda z, y: -indexed(jax.nn.log_softmax(z), y),
+    "indexed logits": lambda z, y: jax.nn.logsumexp(z, -1) - indexed(z, y),
+    "jaxops": lambda z, y: jaxops.cross_entropy(z, y.clip(0, CLASSES - 1)),
 }
 TOTALS = {
     "mean": lambda rows, y: rows.mean(),
@@ -72,7 +86,7 @@ def test_each_way_to_write_it(rows, total):
         return TOTALS[total](ROWS[rows](hidden @ kernel, labels), labels)
 
     hidden, kernel, labels = operands()
-    assert HEAD in ops_in(loss, hidden, kernel, labels)
+    assert any(option.area.flops for option in tiled(loss, hidden, kernel, labels))
     ours, stock = (jax.jit(lambda *a, f=f: results(f, *a)) for f in (jaxops.lean(loss), loss))
     wild = labels.at[0, :5].set(jnp.array([-100, -1, CLASSES, -CLASSES - 1, 2**30]))
     for each in (labels, wild):
@@ -89,6 +103,7 @@ LOGITS = {
     "temperature": lambda h, k, y: mean_loss((h @ k + k[1]) / 1.7, y),
     "capped": lambda h, k, y: mean_loss(3 * jnp.tanh(h @ k / 3), y),
     "shifted": lambda h, k, y: mean_loss((h @ k)[:, :-1], y[:, 1:]),
+    "one shifted sequence": lambda h, k, y: mean_loss((h[:1] @ k + k[0])[:, :-1] / 2, y[:1, 1:]),
     "flattened": lambda h, k, y: mean_loss((h @ k).reshape(-1, CLASSES), y.ravel()),
     "classes first": lambda h, k, y: mean_loss((k.T @ h.reshape(-1, 8).T).T, y.ravel()),
     "learned weights": lambda h, k, y: (ROWS["optax"](h @ k, y) * jax.nn.relu(h[..., 0])).sum(),
@@ -99,7 +114,7 @@ LOGITS = {
 
 @pytest.mark.parametrize("name", LOGITS)
 def test_what_comes_before_and_after(name):
-    assert HEAD in ops_in(LOGITS[name], *operands())
+    assert tiled(LOGITS[name], *operands())
     assert_agrees(LOGITS[name], *operands())
 
 
@@ -113,7 +128,7 @@ my_log_softmax.defjvps(lambda t, out, x: t)
 my_logsumexp = jax.custom_jvp(functools.partial(jax.nn.logsumexp, axis=-1))
 my_logsumexp.defjvps(lambda t, out, x: t.mean(-1))
 
-LEFT_ALONE = {
+OTHER_LOSSES = {
     "logits used again": lambda h, k, y: mean_loss(z := h @ k, y) + (z**2).mean(),
     "z-loss": lambda h, k, y: ((s := jax.nn.logsumexp(z := h @ k, -1)) - picked(z, y) + s**2).sum(),
     "soft labels": lambda h, k, y: optax.softmax_cross_entropy(
@@ -135,10 +150,10 @@ LEFT_ALONE = {
 }
 
 
-@pytest.mark.parametrize("name", LEFT_ALONE)
-def test_what_only_looks_like_it_is_left_alone(name):
-    assert HEAD not in ops_in(LEFT_ALONE[name], *operands(), recompute=1)
-    assert_agrees(LEFT_ALONE[name], *operands(), recompute=1)
+@pytest.mark.parametrize("name", OTHER_LOSSES)
+def test_what_only_looks_like_it_keeps_its_own_meaning(name):
+    assert tiled(OTHER_LOSSES[name], *operands(), recompute=1)
+    assert_agrees(OTHER_LOSSES[name], *operands(), recompute=1)
 
 
 def test_logits_that_are_returned_are_left_alone():
@@ -150,12 +165,12 @@ def test_logits_that_are_returned_are_left_alone():
 
 
 @pytest.mark.parametrize("rows", ["optax", "one-hot"])
-def test_the_losses_of_single_tokens_need_an_allowance(rows):
+def test_losses_that_depend_on_each_other_need_an_allowance(rows):
     def loss(hidden, kernel, labels):
-        return jax.nn.log_sigmoid(ROWS[rows](hidden @ kernel, labels).sum(1) / 500).sum()
+        return jax.nn.log_sigmoid(jnp.diff(ROWS[rows](hidden @ kernel, labels).mean(1))).sum()
 
-    assert HEAD not in ops_in(loss, *operands())
-    assert HEAD in ops_in(loss, *operands(), recompute=0.34)
+    assert not tiled(loss, *operands())
+    assert tiled(loss, *operands(), recompute=0.34)
     assert_agrees(loss, *operands(), recompute=0.34)
 
 
@@ -187,7 +202,7 @@ def test_a_where_removes_what_is_not_finite(name):
     def loss(hidden, kernel, labels):
         return REMOVED[name](ROWS["optax"](hidden @ kernel, labels), labels)
 
-    assert HEAD in ops_in(loss, *operands())
+    assert tiled(loss, *operands())
     assert jnp.isfinite(results(jaxops.lean(loss), *operands())[0])
     assert_agrees(loss, *operands())
 
@@ -213,9 +228,8 @@ def test_weights_beyond_float16_under_a_loss_scale(weight, loss_scale, product_d
         return jax.jit(jax.value_and_grad(lambda *a: loss_scale * loss(*a), (0, 1)))(hidden, kernel)
 
     assert all(jnp.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(step(loss)))
-    with taking_plan(-1):
-        assert HEAD in ops_in(loss, hidden, kernel, recompute=0.34)
-        assert_close(step(jaxops.lean(loss, recompute=0.34)), step(loss), 1e-2)
+    assert tiled(loss, hidden, kernel, recompute=0.34)
+    assert_close(step(jaxops.lean(loss, recompute=0.34)), step(loss), 1e-2)
 
 
 def test_a_bfloat16_loss_less_its_reference_has_no_bias():
@@ -229,7 +243,7 @@ def test_a_bfloat16_loss_less_its_reference_has_no_bias():
         return ((losses(hidden, kernel) - reference) * weight).sum()
 
     args = hidden, kernel, jax.jit(losses)(hidden, kernel)
-    assert HEAD in ops_in(excess, *args)
+    assert tiled(excess, *args)
     # A rounded weight would give 0.05. The rounding errors of the losses average out.
     assert abs(results(jaxops.lean(excess), *args)[0]) < 0.01
 
@@ -244,5 +258,4 @@ def test_a_second_derivative(name):
 
         return jax.jit(jax.grad(size, (0, 1)))(hidden, kernel)
 
-    with taking_plan(-1):
-        assert_close(curvature(jaxops.lean(LOGITS[name])), curvature(LOGITS[name]), 2e-5)
+    assert_close(curvature(jaxops.lean(LOGITS[name])), curvature(LOGITS[name]), 2e-5)

@@ -1,0 +1,33 @@
+"""Plans start with the smallest efficient tiles. Those grow while the peak hardly does."""
+
+from jaxops._lean.graph.joint import Joint
+from jaxops._lean.plan import Option, Plan
+from jaxops._lean.search.variant import Variant
+from jaxops._lean.tiles.options import TileOption, Tiler
+
+
+def with_larger_tiles(plan: Plan, plain: Joint, tiler: Tiler) -> Plan:
+    """A loop that runs at another time than the peak may have much room, so that is tried first."""
+    target = plan.region.target
+    at_peak = {each.step.origin for each in plan.estimate.alive if each.value is None}
+    tight = {option.alike for option in plan.options if option.step in at_peak}
+    little = target.spent_on_larger_tiles * plan.peak
+
+    def grown(option: Option, room: float) -> Option:
+        if not isinstance(option, TileOption):
+            return option
+        sized, room = option.sized, little if option.alike in tight else room
+        larger = sized.within(sized.tile_bytes + room)
+        return (larger.size > sized.size and tiler.option(option.area, larger)) or option
+
+    tried = {tuple(option.step.operation.signature for option in plan.options)}
+    for room in (target.room_beside_the_peak * plan.peak, little):
+        options = tuple(grown(option, room) for option in plan.options)
+        if (key := tuple(option.step.operation.signature for option in options)) in tried:
+            continue
+        tried.add(key)
+        variant = Variant.of(plain, options, plan.region)
+        larger = variant.plan(*plan.cut) if plan.cut else variant.unscheduled
+        if larger.peak <= plan.peak + little and larger.flops <= plan.flops:
+            return larger
+    return plan

@@ -1,0 +1,73 @@
+"""What tiles gain for an H100, and how large they are."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops._base.compat import JAX_VERSION
+from tests.helpers import matrix_cell
+from tests.support import ordinary
+from tests.support.large_arrays import PROGRAMS, at_once
+from tests.support.lean import plan_of, tiles_in
+
+NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
+# The allowance, and the most MiB.
+BOUNDS = {
+    "smoothed": (0, 700),
+    "distillation": (0, 1000),
+    "preference": (0.34, 700),
+    "contrastive": (2 / 3, 400),
+    "alibi": (0.14, 500),
+    "pairwise": (0, 150),
+    "long_mlp": (0, 1400),
+    "messages": (0.34, 600),
+    "physics": (0, 400),
+    "towers": (1 / 3, 600),
+}
+QUICK = "distillation", "preference", "contrastive", "alibi", "messages"
+
+
+@NEWEST
+@pytest.mark.parametrize("name", [matrix_cell(n, id=n, quick=n in QUICK) for n in PROGRAMS])
+def test_the_peak_for_an_h100(name, gpu_compiler):
+    (loss, types), (recompute, most) = PROGRAMS[name](1, jnp.bfloat16), BOUNDS[name]
+    lean = jaxops.lean(functools.partial(loss, at_once), recompute=recompute)
+    report = jaxops.report(lean, *types, has_aux=True, target="h100")
+    assert report.temp_bytes <= most * 2**20
+    if name in ("smoothed", "distillation", "preference"):
+        assert [16384 // count for *_, count in report.plan.tiled] == [1024]
+
+
+@NEWEST
+@pytest.mark.parametrize("name", ["few tokens", "capped head"])
+def test_a_head_whose_kernel_is_about_as_large_as_its_logits(name, gpu_compiler):
+    loss, types = ordinary.PROGRAMS[name](1, jnp.bfloat16)
+    stock, ours = (jaxops.report(f, *types, target="h100") for f in (loss, jaxops.lean(loss)))
+    assert ours.temp_bytes <= 0.6 * stock.temp_bytes
+
+
+def rows_in_a_tile(elsewhere):
+    """An FFT over ``elsewhere`` numbers makes a peak that no tile can lower."""
+
+    def loss(operands):
+        x, kernel, signal = operands
+        scale = jnp.sin(jnp.fft.fft(jnp.fft.fft(signal) ** 2).real).mean()
+        return jnp.sin(jnp.tanh(scale * x @ kernel) ** 3).mean()
+
+    shapes = (2**16, 16), (16, 1024), (elsewhere,)
+    plan = plan_of(loss, [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])
+    return [option.sized.size for option in tiles_in([plan])]
+
+
+def test_tiles_are_no_smaller_than_the_peak_elsewhere_makes_useful():
+    (alone,), (beside,) = rows_in_a_tile(16), rows_in_a_tile(2**23)
+    assert beside >= 4 * alone
+    assert not rows_in_a_tile(2**32)
+
+
+def test_a_cpu_runs_no_convolution_in_a_loop():
+    loss, types = ordinary.PROGRAMS["first convolution"](1, jnp.float32)
+    assert not tiles_in([plan_of(loss, *types)])
