@@ -55,10 +55,12 @@ examples: export PYTHONWARNINGS = error:jaxops.lean
 examples: $(DEV)/.ready
 	$(DEV)/bin/python -m examples.resnet --batch 2 --size 64 --repeats 1 --float64
 	$(DEV)/bin/python -m examples.fine_tune README.md --lora 4 --batch 1 --length 16 --steps 1
+	$(DEV)/bin/python -m examples.distil README.md --teacher HuggingFaceTB/SmolLM2-135M-Instruct \
+		--batch 1 --length 16 --steps 1 --only-train
 	$(DEV)/bin/python -m examples.haiku_cnn
 
 figures: $(DEV)/.ready
-	for name in reference accuracy quantization memory estimate meshes lean placed_ops transformer_ops gpu speed; do \
+	for name in reference accuracy quantization memory tiles estimate meshes lean placed_ops transformer_ops gpu speed; do \
 		$(DEV)/bin/python -m benchmarks.$$name --write || exit 1; \
 	done
 

@@ -79,6 +79,14 @@ def compare(
                 raise SystemExit(f"That is more than {limits[what]:.0e}.")
 
 
+def print_peaks(losses: dict[str, Any], *arguments: Any) -> None:
+    for target in (None, "h100"):
+        try:
+            print(jaxops.compare(losses, *arguments, target=target), "\n", flush=True)
+        except ImportError as error:
+            print(f"No figures for an H100. {error}\n")
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)

@@ -118,14 +118,22 @@ class Llama(nnx.Module):
         self.layers = jax.vmap(lambda key: Block(variant, config, rank, nnx.Rngs(key)))(keys)
         self.norm = _norm(variant, config, nnx.Rngs(0))
 
+    def logits(self, tokens: Array) -> Array:
+        return jnp.matmul(*self.before_the_head(tokens)).astype(jnp.float32)
+
     def loss(self, tokens: Array, targets: Array) -> Array:
+        return self.variant.head(*self.before_the_head(tokens), targets)
+
+    def before_the_head(self, tokens: Array) -> tuple[Array, Array]:
+        """The last hidden states, and the head's kernel."""
+
         def step(x: Array, block: Block) -> tuple[Array, None]:
             return block(x), None
 
         table = self.embed_tokens[...].astype(self.variant.dtype)
         body = jax.checkpoint(step, prevent_cse=False) if self.variant.checkpoint else step
         x, _ = jax.lax.scan(body, table[tokens], self.layers)
-        return self.variant.head(self.norm(x), table.T, targets)
+        return self.norm(x), table.T
 
 
 def load(source: str, rank: int) -> tuple[dict[str, Any], nnx.State, nnx.State]:

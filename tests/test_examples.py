@@ -15,28 +15,28 @@ def test_the_demo_trains_alike_both_ways_in_less_memory(capsys):
 
 
 @pytest.fixture
-def fine_tune():
-    return pytest.importorskip("examples.fine_tune", reason="needs the extra examples")
+def texts():
+    return pytest.importorskip("examples.text", reason="needs the extra examples")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_a_text_file_reads_alike_however_it_was_saved(fine_tune, tmp_path, encoding, newline):
+def test_a_text_file_reads_alike_however_it_was_saved(texts, tmp_path, encoding, newline):
     text = "Café “a”\nb\n \n\nc\n".replace("\n", newline)
     (path := tmp_path / "text").write_bytes(text.encode(encoding))
-    assert fine_tune.read_paragraphs(path, "utf-8-sig") == ["Café “a”\nb", "c"]
+    assert texts.read_paragraphs(path, "utf-8-sig") == ["Café “a”\nb", "c"]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
-def test_another_encoding_is_asked_for(fine_tune, tmp_path, encoding):
+def test_another_encoding_is_asked_for(texts, tmp_path, encoding):
     text = "Café" if encoding == "cp1252" else "Cafe"
     (path := tmp_path / "text").write_bytes(text.encode(encoding))
     with pytest.raises(SystemExit, match=f"--encoding {encoding}"):
-        fine_tune.read_paragraphs(path, "utf-8-sig")
-    assert fine_tune.read_paragraphs(path, encoding) == [text]
+        texts.read_paragraphs(path, "utf-8-sig")
+    assert texts.read_paragraphs(path, encoding) == [text]
 
 
-def test_long_examples_are_cut_and_short_ones_padded(fine_tune):
-    tokens, targets = next(fine_tune.batches([[1, 2, 3, 4, 5]], size=16, length=3))
+def test_long_examples_are_cut_and_short_ones_padded(texts):
+    tokens, targets = next(texts.batches([[1, 2, 3, 4, 5]], size=16, length=3))
     rows = {(*row, *target) for row, target in zip(tokens, targets, strict=True)}
     assert rows == {(1, 2, 3, 2, 3, 4), (4, 0, 0, 5, -100, -100)}
