@@ -27,7 +27,7 @@ from jaxops.vjp.core.call import Call
 from jaxops.vjp.core.record import Draw, Math, Op, Residual, Saved, register
 
 # A CPU's blocks should stay in its cache, and a GPU's should outweigh their launches.
-_CPU_BLOCK, _GPU_BLOCK = 256, 512
+_CPU_BLOCK, _GPU_BLOCK, _SMALLEST_BLOCK = 256, 512, 128
 _CPU_SCORES, _GPU_SCORES = 2**20, 2**24
 _EMPTY_ROW = -0.7 * float(np.finfo(np.float32).max)  # JAX gives a hidden key this score.
 
@@ -99,14 +99,15 @@ def attend(
     operands, factor = _scaled(as_operands(given), scale)
     device = target_device(array for array in operands if isinstance(array, Array))
     block_size = _GPU_BLOCK if device.is_gpu else _CPU_BLOCK
-    settings = Settings(factor, window, block_size, _block_scores(device, operands), **options)
+    settings = Settings(factor, window, block_size, **options)
     chosen = parse_implementation(implementation or preferences().implementation)
     request = Request(NAME, None, device, chosen, required=implementation == "cudnn")
     if _takes_cudnn(request, operands, settings):
         settings = settings._replace(uses_cudnn=True, cudnn_is_named=chosen.backend == "cudnn")
 
     def on_one_shard(operands: Operands) -> Any:
-        return apply(_ATTENTION, operands._asdict(), residual, implementation, settings=settings)
+        limited = _with_limit_on_scores(settings, device, operands)
+        return apply(_ATTENTION, operands._asdict(), residual, implementation, settings=limited)
 
     results = on_each_shard(on_one_shard, operands)
     if added_axes := 4 - jnp.ndim(as_operand(NAME, "query", given.query)):
@@ -116,11 +117,17 @@ def attend(
     return results[0], lax.stop_gradient(results[1].squeeze(-1))
 
 
-def _block_scores(device: Device, operands: Operands) -> int | None:
-    """None where devices may share the heads, since a loop over those would gather them."""
-    if is_partitioned(mesh_of(operands[:3])):
-        return None
-    return _GPU_SCORES if device.is_gpu else _CPU_SCORES
+def _with_limit_on_scores(settings: Settings, device: Device, operands: Operands) -> Settings:
+    """Where devices may share the heads, a loop would gather those, so the block shrinks."""
+    scores, mesh = _GPU_SCORES if device.is_gpu else _CPU_SCORES, mesh_of(operands[:3])
+    if not is_partitioned(mesh):
+        return settings._replace(block_scores=scores)
+    (batch, _, heads, _), side = operands.query.shape, settings.block_size
+    if not jax.export.is_symbolic_dim(batch * heads):
+        devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+        while side > _SMALLEST_BLOCK and batch * heads * side**2 > scores * devices:
+            side //= 2
+    return settings._replace(block_size=side)
 
 
 def _takes_cudnn(request: Request, operands: Operands, settings: Settings) -> bool:

@@ -1,4 +1,4 @@
-"""On one device, attention takes a few heads at a time."""
+"""Attention takes a few heads at a time, or else smaller blocks."""
 
 import sys
 
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.sharding import AxisType
 
 import jaxops
 from jaxops._report.compiler import lower_for, peak_bytes
@@ -63,3 +64,13 @@ def test_the_peak_does_not_hold_a_block_for_every_head():
     step = jax.grad(lambda *qkv: jaxops.dot_product_attention(*qkv).sum(), (0, 1, 2))
     one_block_each = 4 * 64 * 256**2 * 4
     assert peak_bytes(lower_for("cpu", step, x, x, x).compile()) < one_block_each / 2
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_nor_does_the_peak_of_a_device_on_a_mesh(kind):
+    step = jax.grad(lambda *qkv: jaxops.dot_product_attention(*qkv).sum(), (0, 1, 2))
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu"))):
+        x = jax.ShapeDtypeStruct((8, 256, 64, 8), "float32", sharding=jax.P("x"))
+        peak = peak_bytes(jax.jit(step).lower(x, x, x).compile())
+    # With a block for every head, the weights and their cotangent would be in memory together.
+    assert peak < 2 * (4 * 64 * 256**2 * 4) * 0.6
