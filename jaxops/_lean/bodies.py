@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 
-from jaxops._base import compat
 from jaxops._base.options import preferences, preferring
 from jaxops._lean.emit.bodies import as_if_inside, with_plans
 from jaxops._lean.graph.graph import Operation, Step, Value
@@ -23,7 +22,7 @@ def body_options(plain: Joint, region: Region, planner: Planner) -> Iterator[Opt
     from_data = activations(plain.graph, region)
     known: dict[Hashable, list[list[Plan]]] = {}  # Calls of one jitted block share their plans.
     for step in plain.graph.steps:
-        if not step.rule.plans_bodies or _is_in_our_op(step):
+        if not step.rule.plans_bodies or step.is_in_our_op:
             continue
         if plain.with_tangents.isdisjoint(step.outputs):
             continue
@@ -35,10 +34,6 @@ def body_options(plain: Joint, region: Region, planner: Planner) -> Iterator[Opt
             with preferring(chosen):
                 known[key] = as_if_inside(step, find)
         yield from _options(step, known[key], key)
-
-
-def _is_in_our_op(step: Step) -> bool:
-    return any(scope.startswith("jaxops.") for scope in compat.scopes(step.equation))
 
 
 def _argnums(step: Step, with_tangents: set[Value]) -> tuple[int, ...]:

@@ -150,6 +150,11 @@ class Step:
     def has_effects(self) -> bool:
         return self.equation is not None and bool(self.equation.effects)
 
+    @property
+    def is_in_our_op(self) -> bool:
+        scopes = compat.scopes(self.equation, self.source)
+        return any(scope.startswith("jaxops.") for scope in scopes)
+
     def operands_of(self, body: "Graph") -> Sequence[Value]:
         """A body takes the last operands: those of a branch come after its index."""
         return self.inputs[len(self.inputs) - len(body.inputs) :]

@@ -17,7 +17,7 @@ from jaxops._lean.graph.jaxprs import evaluate
 from jaxops._lean.tiles import loops
 from jaxops._lean.tiles.passes import Tiling
 from jaxops._lean.tiles.stages import Stages
-from jaxops.vjp.core.forward_mode import push_forward
+from jaxops.vjp.core.forward_mode import jvp_without_zeros, push_forward
 
 
 class Tiled:
@@ -132,15 +132,6 @@ def _scaled(gradient: Any, scale: Any) -> Any:
 
 def _with_derivative_of(whole: Function, tiled: Function) -> Callable[..., list[Any]]:
     """Tiles inline the custom rules that they meet, which a second derivative still needs."""
-
-    def jvp(operands: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-        def of_moving(moved: dict[int, Any]) -> list[Any]:
-            return [*whole(*(moved.get(*pair) for pair in enumerate(operands)))]
-
-        return jax.jvp(of_moving, ({index: operands[index] for index in moving},), (moving,))
-
     function = jax.custom_jvp(lambda *operands: [*tiled(*operands)])
-    function.defjvp(jvp, symbolic_zeros=True)
+    function.defjvp(functools.partial(jvp_without_zeros, whole), symbolic_zeros=True)
     return function

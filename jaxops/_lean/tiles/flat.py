@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from jax import lax
 
-from jaxops._base import compat
 from jaxops._lean.graph.graph import Graph, Step, Value, pruned
 from jaxops._lean.graph.jaxprs import from_jaxpr, traced
 
@@ -56,10 +55,6 @@ def _flat(body: Graph, origin: Step | None) -> Graph:
     return pruned(Graph(body.inputs, flat.steps, flat.of(body.outputs)))
 
 
-def _is_in_our_op(step: Step) -> bool:
-    return any(scope.startswith("jaxops.") for scope in compat.scopes(None, step.source))
-
-
 def _inlined_body(step: Step) -> Graph | None:
     rule = step.rule
     if rule.definition:
@@ -68,6 +63,6 @@ def _inlined_body(step: Step) -> Graph | None:
         return step.bodies[0]
     # The branches of our ops are all equal, and some of JAX's are only for its kernels.
     *named, last = step.params.get("branches_platforms") or [()]
-    if last is None and (_PLATFORMS.isdisjoint(sum(named, ())) or _is_in_our_op(step)):
+    if last is None and (_PLATFORMS.isdisjoint(sum(named, ())) or step.is_in_our_op):
         return step.bodies[-1]
     return None

@@ -165,14 +165,20 @@ def _spread(items: Sequence[Any], places: Sequence[bool], fill: Any) -> list[Any
     return [next(remaining) if is_taken else fill for is_taken in places]
 
 
-def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    # Zeros must stay symbolic for grad of jvp: JAX cannot transpose a sum with a known term.
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+def jvp_without_zeros(
+    function: Callable[..., Sequence[Array]], operands: Sequence[Array], tangents: Sequence[Any]
+) -> Any:
+    """Zeros must stay symbolic for grad of jvp: JAX cannot transpose a sum with a known term."""
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)}
 
     def of_moving(moved: Mapping[int, Array]) -> list[Array]:
-        return _evaluate(*(moved.get(i, operand) for i, operand in enumerate(operands)), **params)
+        return [*function(*(moved.get(*pair) for pair in enumerate(operands)))]
 
     return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
+
+
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    return jvp_without_zeros(functools.partial(_evaluate, **params), operands, tangents)
 
 
 def _batch(
