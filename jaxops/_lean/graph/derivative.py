@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax.interpreters import ad
@@ -54,7 +54,7 @@ class Derivative:
             return [*outputs, *residuals]
 
         self._step, self._argnums, self._mesh = step, argnums, mesh
-        self.forward = self._traced(linearized, step.inputs, step.outputs)
+        self.forward = traced_like(linearized, step.inputs, step.outputs, mesh)
         self._residuals = self.forward.outputs[len(step.outputs) :]
         self._live = functools.cache(self._without_dead_code)
         self.backward = functools.cache(self._backward)
@@ -84,13 +84,17 @@ class Derivative:
             return [*gradients.values()]
 
         inputs = [*self._residuals, *(cotangent_of(self.forward.outputs[i]) for i in given)]
-        graph = self._traced(transposed, inputs, (self._step.inputs[i] for i in argnums))
+        graph = traced_like(transposed, inputs, (self._step.inputs[i] for i in argnums), self._mesh)
         return Backward(graph, tuple(argnums))
 
-    def _traced(self, function: Function, inputs: Sequence[Value], outputs: Any) -> Graph:
-        graph = traced(function, inputs)
-        pairs = zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=False)
-        return laid_out(graph, self._mesh, {value: like.layout for value, like in pairs})
+
+def traced_like(
+    function: Function, inputs: Sequence[Value], outputs: Iterable[Value], mesh: Any
+) -> Graph:
+    """Its graph, laid out like these values. The ``outputs`` are read only after the trace."""
+    graph = traced(function, inputs)
+    pairs = zip((*graph.inputs, *graph.outputs), (*inputs, *outputs), strict=False)
+    return laid_out(graph, mesh, {value: like.layout for value, like in pairs})
 
 
 def cotangent_of(value: Value) -> Value:

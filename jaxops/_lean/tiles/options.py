@@ -18,8 +18,8 @@ from jaxops._lean.tiles.axis import best_axis
 from jaxops._lean.tiles.derivative import Tiled
 from jaxops._lean.tiles.loops import Tiles
 from jaxops._lean.tiles.passes import Passes, Tiling
+from jaxops._lean.tiles.rewrites import sliced_early, without_transposes
 from jaxops._lean.tiles.size import Sized
-from jaxops._lean.tiles.slices import sliced_early
 
 Chain = list[Area]  # These are ever larger areas around the same products.
 
@@ -94,7 +94,7 @@ class Tiler:
         for chain in chains:
             if not taken.isdisjoint(chain[0].own):
                 continue
-            tried = (self._option(area, taken, is_wide, fewest_tiles) for area in _ends(chain))
+            tried = itertools.starmap(self.option, self._ways(chain, taken, is_wide, fewest_tiles))
             if option := next(filter(None, tried), None):
                 taken |= option.covers
                 yield option
@@ -108,23 +108,30 @@ class Tiler:
             options.remove(cyclic)
         return options
 
-    def _option(
-        self, area: Area, taken: set[Step], is_wide: bool, fewest_tiles: float
-    ) -> TileOption | None:
-        """With gradients formed in the forward pass, unless a loop in each pass is less work."""
-        found = []
+    def _ways(
+        self, chain: Chain, taken: set[Step], is_wide: bool, fewest_tiles: float
+    ) -> Iterator[tuple[Area, Sized]]:
+        """For the largest area, and then the smallest, in case a step on the way has no rule."""
+        for area in [chain[-1], chain[0]][: len(chain)]:
+            found = [*self._sizes(area, taken, is_wide)]
+            enough = [(each, sized) for each, sized in found if sized.count > fewest_tiles]
+            if found and not enough:  # A part of the area is hardly worth more tiles than all.
+                return
+            yield from sorted(enough, key=lambda pair: (pair[1].tiling.flops, pair[1].bytes))
+
+    def _sizes(self, area: Area, taken: set[Step], is_wide: bool) -> Iterator[tuple[Area, Sized]]:
+        """With gradients formed in the forward pass. If that repeats work, with two loops too."""
         for each in filter(None, (self._areas.up_to_a_scalar(area), area)):
             # Without a loss, the backward pass must repeat a product.
             is_trained = not self._plain.with_tangents.isdisjoint(each.graph.outputs)
             repeats = each.loss is None and is_trained and _has_large_product(each)
             if not taken.isdisjoint(each.own) or (repeats and not self._region.budget):
                 continue
-            if (sized := self._sized(each, is_wide)) and sized.count > fewest_tiles:
-                found.append((each, sized))
+            each = each._replace(graph=without_transposes(each.graph, self._region.target.mesh))
+            if sized := self._sized(each, is_wide):
+                yield each, sized
                 if not sized.tiling.flops:
-                    break
-        found.sort(key=lambda pair: (pair[1].tiling.flops, pair[1].bytes))
-        return next(filter(None, itertools.starmap(self.option, found)), None)
+                    return
 
     def _sized(self, area: Area, is_wide: bool) -> Sized | None:
         graph = sliced_early(area.graph, area.least, self._region.target.mesh)
@@ -188,11 +195,6 @@ def _narrow_and_wide(areas: Areas) -> tuple[list[Chain], list[Chain]]:
     for chains in (narrow, wide):
         chains.sort(key=lambda chain: -len(chain[-1].own))
     return narrow, wide
-
-
-def _ends(chain: Sequence[Area]) -> list[Area]:
-    """The largest area, and the smallest in case a step on the way has no rule."""
-    return [chain[-1], chain[0]][: len(chain)]
 
 
 def _has_large_product(area: Area) -> bool:

@@ -128,7 +128,9 @@ def _scatter_add(
     labels = indices.reshape(shape).astype(_signed(indices.dtype))
     if step.params["mode"] == lax.GatherScatterMode.CLIP:
         labels = labels.clip(0, zeros.shape[axis] - 1)
-    classes = lax.broadcasted_iota(labels.dtype, zeros.shape, axis) + zeros.astype(labels.dtype)
+    # The zeros bring their sharding. Added to the classes, XLA would store the sum for the loop.
+    labels += zeros.astype(labels.dtype)
+    classes = lax.broadcasted_iota(labels.dtype, zeros.shape, axis)
     return [jnp.where(classes == labels, updates.reshape(shape), zeros)]
 
 

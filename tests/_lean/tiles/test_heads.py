@@ -99,6 +99,8 @@ def mean_loss(logits, labels):
 
 LOGITS = {
     "tied": lambda h, k, y: mean_loss(jnp.einsum("btd,vd->btv", h + k.T[y], k.T), y),
+    "transposed rows": lambda h, k, y: mean_loss(h.swapaxes(0, 1) @ k.T.T, y.T),
+    "transposed features": lambda h, k, y: mean_loss(h.mT.cumsum(1).mT @ k.T.cumsum(0).T, y),
     "bias": lambda h, k, y: mean_loss(h @ k + jnp.sin(k[0]), y),
     "temperature": lambda h, k, y: mean_loss((h @ k + k[1]) / 1.7, y),
     "capped": lambda h, k, y: mean_loss(3 * jnp.tanh(h @ k / 3), y),

@@ -71,3 +71,21 @@ def test_tiles_are_no_smaller_than_the_peak_elsewhere_makes_useful():
 def test_a_cpu_runs_no_convolution_in_a_loop():
     loss, types = ordinary.PROGRAMS["first convolution"](1, jnp.float32)
     assert not tiles_in([plan_of(loss, *types)])
+
+
+@NEWEST
+def test_a_tied_table_is_not_copied_for_the_loop():
+    def loss(operands, labels, is_tied):
+        hidden, table = operands
+        return ordinary.cross_entropy(hidden @ (table.T if is_tied else table), labels).mean()
+
+    hidden, labels = ordinary.array(jnp.float32, 2048, 512), ordinary.array(jnp.int32, 2048)
+    tied, untied = (
+        jaxops.report(jaxops.lean(functools.partial(loss, is_tied=is_tied)), operands, labels)
+        for is_tied, operands in [
+            (True, (hidden, ordinary.array(jnp.float32, 8192, 512))),
+            (False, (hidden, ordinary.array(jnp.float32, 512, 8192))),
+        ]
+    )
+    assert tied.plan.tiled
+    assert tied.temp_bytes <= untied.temp_bytes

@@ -1,25 +1,65 @@
-"""Moves a slice of a large array back to its operands, as where logits are shifted by one token.
+"""Gives an area a form that computes the same, and tiles better."""
 
-An axis cannot be tiled through a slice of it, since the rows after it have other positions.
-"""
-
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxops._lean.graph import axes
-from jaxops._lean.graph.graph import Graph, Step, inlined, readers
-from jaxops._lean.graph.jaxprs import traced
+from jaxops._lean.graph.derivative import traced_like
+from jaxops._lean.graph.graph import (
+    Graph,
+    Step,
+    Value,
+    inlined,
+    is_ascending,
+    made_by,
+    operands_from_outside,
+    readers,
+)
 from jaxops._lean.graph.joint import substituted
-from jaxops._lean.graph.sharding import laid_out
+from jaxops._lean.tiles.special import bind_with
 from jaxops._lean.tiles.steps import run_step
 from jaxops._lean.tiles.tile import Tile
 from jaxops._lean.tiles.ways import Place, way_through
 
 
+def without_transposes(graph: Graph, mesh: Any) -> Graph:
+    """Its products read what its inputs were transposed from, as a head reads a tied embedding.
+
+    XLA folds a transpose into the product beside it, but copies one that a loop reads.
+    """
+    inputs = set(graph.inputs)
+    products = (step for step in graph.steps if step.name == "dot_general")
+    if not (new := [each for step in products for each in _folded(step, inputs, mesh)]):
+        return graph
+    steps = substituted(graph, new).steps
+    return Graph(operands_from_outside(steps), steps, graph.outputs)
+
+
+def _folded(product: Step, inputs: set[Value], mesh: Any) -> list[Step]:
+    operands = [*product.inputs]
+    summed, shared = map(list, product.params["dimension_numbers"])
+    for side, value in enumerate(product.inputs):
+        if value not in inputs or not (transpose := made_by(value, "transpose")):
+            continue
+        order, paired = transpose.params["permutation"], (*summed[side], *shared[side])
+        if is_ascending([old for new, old in enumerate(order) if new not in paired]):
+            operands[side] = transpose.inputs[0]
+            for pair in (summed, shared):
+                pair[side] = tuple(order[axis] for axis in pair[side])
+    if operands == [*product.inputs]:
+        return []
+    changes = {"dimension_numbers": (tuple(summed), tuple(shared))}
+    return _making(product.outputs[0], lambda *a: bind_with(product, a, changes), operands, mesh)
+
+
 def sliced_early(graph: Graph, least: int, mesh: Any) -> Graph:
-    """No array of ``least`` elements is made only to be sliced, where that can be helped."""
+    """No array of ``least`` elements is made only to be sliced, as logits are shifted by a token.
+
+    An axis cannot be tiled through a slice of it, since the rows after it have other positions.
+    """
     while any(step.name == "slice" for step in graph.steps):
         reads, makers = readers(graph.steps), {v: s for s in graph.steps for v in s.outputs}
         pairs = (
@@ -61,11 +101,15 @@ def _swapped(maker: Step, cut: Step, mesh: Any) -> list[Step] | None:
         ]
         return run_step(maker, way, Tile(whole.shape[axis], jnp.int32(start), size), operands)
 
-    graph = traced(function, maker.inputs)
-    pairs = zip((*graph.inputs, *graph.outputs), (*maker.inputs, part), strict=True)
-    graph = laid_out(graph, mesh, {value: like.layout for value, like in pairs})
-    *steps, last = inlined(graph, maker.inputs)[0]
-    return [*steps, Step(last.operation, last.inputs, [part])]
+    return _making(part, function, maker.inputs, mesh)
+
+
+def _making(
+    result: Value, function: Callable[..., Any], operands: Sequence[Value], mesh: Any
+) -> list[Step]:
+    """The steps of ``function``, of which the last gives ``result``."""
+    *steps, last = inlined(traced_like(function, operands, [result], mesh), operands)[0]
+    return [*steps, Step(last.operation, last.inputs, [result])]
 
 
 def _divides_by_constant(step: Step) -> bool:
