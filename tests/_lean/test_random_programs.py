@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
@@ -14,7 +14,7 @@ from jaxops._lean.options import replacements
 from jaxops._lean.plan import Fate
 from jaxops._lean.plans import listening
 from tests.support.lean import (
-    assert_close,
+    assert_close_to_stock,
     each_flag,
     normal,
     results,
@@ -52,17 +52,6 @@ def arguments(case, dtype):
     return jnp.round(2 * x) / 2 if case["has_ties"] else x, y, jax.random.key(0)
 
 
-def stock_agrees_with_itself(function, *args):
-    """It does not where two values are an ulp apart, and rounding decides which is the maximum."""
-    with jax.disable_jit():
-        eager = results(function, *args)
-    try:
-        assert_close(eager, results(function, *args), TOLERANCE)
-    except AssertionError:
-        return False
-    return True
-
-
 def with_its_plan(case):
     if case["ending"] == "none":
         return taking_plan(case["plan"])
@@ -74,11 +63,7 @@ def check(case, flag=None):
         stock, args = function(case, is_stock=True), arguments(case, jnp.float64)
         with with_flag(flag):
             ours = results(function(case, is_stock=False), *args)
-        try:
-            assert_close(ours, results(stock, *args), TOLERANCE)
-        except AssertionError:
-            assume(stock_agrees_with_itself(stock, *args))
-            raise
+        assert_close_to_stock(ours, stock, args, TOLERANCE)
 
 
 def check_narrow(case, dtype):

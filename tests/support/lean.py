@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import reject
 
 import jaxops
 from jaxops._base import compat
@@ -68,6 +69,24 @@ def results(function, *args):
 def assert_agrees(function, *args, recompute=0.0, tolerance=2e-5):
     ours = results(jaxops.lean(function, recompute=recompute), *args)
     assert_close(ours, results(function, *args), tolerance)
+
+
+def assert_close_to_stock(ours, stock, args, tolerance):
+    """Hypothesis draws again where stock differs from itself without ``jit``, and so is no guide.
+
+    It does where rounding decides which of two values is the maximum, or a gradient cancels to 0.
+    """
+    expected = results(stock, *args)
+    try:
+        assert_close(ours, expected, tolerance)
+    except AssertionError:
+        with jax.disable_jit():
+            eager = results(stock, *args)
+        try:
+            assert_close(eager, expected, tolerance)
+        except AssertionError:
+            reject()
+        raise
 
 
 def gradient_program(function, *args):

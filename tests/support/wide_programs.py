@@ -94,7 +94,7 @@ def _scanned(block, x, y):
 PLACES = {
     "plain": lambda block, x, y: block(x, y),
     "twice": lambda block, x, y: block(jnp.sin(x + block(x, y).mean()), y),
-    "vmap": lambda block, x, y: jax.vmap(block, (0, None))(jnp.stack([x, -x]), y).sum(0),
+    "vmap": lambda block, x, y: jax.vmap(block, (0, None))(jnp.stack([x, x**2]), y).sum(0),
     "checkpoint": lambda block, x, y: jax.checkpoint(block)(x, y),
     "scan": _scanned,
 }

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops._lean.plans import listening
-from tests.support.lean import assert_close, normal, results, tiles_in, with_small_tiles
+from tests.support.lean import assert_close_to_stock, normal, results, tiles_in, with_small_tiles
 from tests.support.wide_programs import ENDS, PLACES, PROGRAMS, ROWS, STARTS, WIDTH, run
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -27,7 +27,7 @@ def check(program, count=3, recompute=2.0, plan=-1):
     with jax.enable_x64(True), with_small_tiles(count, plan), listening() as plans:
         args = *normal((ROWS, WIDTH), (ROWS, WIDTH), dtype=float), jax.random.key(0)
         ours = results(jaxops.lean(stock, recompute=recompute), *args)
-        assert_close(ours, results(stock, *args), 1e-11)
+        assert_close_to_stock(ours, stock, args, 1e-11)
     return tiles_in(plans.values())
 
 
