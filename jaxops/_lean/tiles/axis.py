@@ -35,8 +35,9 @@ def best_axis(passes: Passes, area: Area, region: Region, is_wide: bool) -> Size
                 break
     if not found:
         return blockers[0] if len(blockers) == len(seeds) > 0 else None
-    least = min(each.bytes for each in found)
-    close = (each for each in found if each.bytes <= _ABOUT_AS_MUCH * least)
+    operands = sum(value.bytes for value in area.graph.inputs)
+    least = operands + min(each.bytes for each in found)
+    close = (each for each in found if operands + each.bytes <= _ABOUT_AS_MUCH * least)
     return min(close, key=lambda each: (each.tiling.flops, each.bytes))
 
 

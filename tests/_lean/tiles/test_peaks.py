@@ -8,6 +8,7 @@ import pytest
 
 import jaxops
 from jaxops._base.compat import JAX_VERSION
+from jaxops._report.compiler import tracing_for
 from tests.helpers import matrix_cell
 from tests.support import ordinary
 from tests.support.large_arrays import PROGRAMS, at_once
@@ -89,3 +90,16 @@ def test_a_tied_table_is_not_copied_for_the_loop():
     )
     assert tied.plan.tiled
     assert tied.temp_bytes <= untied.temp_bytes
+
+
+def test_a_large_tied_head_leaves_the_allowance_to_the_layers(gpu_compiler):
+    """Tiles of the classes would be smaller, but they make the logits twice more."""
+
+    def loss(operands, labels):
+        hidden, table = operands
+        return ordinary.cross_entropy((hidden @ table.T).astype(jnp.float32), labels).mean()
+
+    operands = [ordinary.array(jnp.bfloat16, rows, 2048) for rows in (8192, 128256)]
+    with tracing_for("h100", operands, ordinary.array(jnp.int32, 8192)) as placed:
+        plan = plan_of(loss, *placed, recompute=1)
+    assert [option.flops for option in tiles_in([plan])] == [0]
