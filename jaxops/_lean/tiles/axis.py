@@ -1,5 +1,6 @@
 """Chooses the axis along which an area is tiled."""
 
+from jaxops._lean.cost.target import Target
 from jaxops._lean.graph.graph import Graph, Step, Value
 from jaxops._lean.plan import Region
 from jaxops._lean.tiles import linear
@@ -28,8 +29,11 @@ def best_axis(passes: Passes, area: Area, region: Region, is_wide: bool) -> Size
         except BlockedError as error:
             blockers.append(error.step)
             continue
+        if not _is_allowed(tiling, area, region, is_wide):
+            continue
         sized = smallest_efficient(tiling, region.target, is_wide)
-        if sized.count > 1 and _is_allowed(sized, area, region, is_wide):
+        is_enough = is_wide or area.loss is not None or _beats_its_rival(sized, region.target)
+        if sized.count > 1 and is_enough:
             found.append(sized)
             if is_wide:
                 break
@@ -65,8 +69,8 @@ def _seeds(passes: Passes) -> list[tuple[Value, int]]:
     return [(v, axis) for v, axis in found if v.shape[axis] > shards(v, axis)][:_MOST_AXES]
 
 
-def _is_allowed(sized: Sized, area: Area, region: Region, is_wide: bool) -> bool:
-    tiling, target = sized.tiling, region.target
+def _is_allowed(tiling: Tiling, area: Area, region: Region, is_wide: bool) -> bool:
+    target = region.target
     # Across many layers or a convolution, more loops mean that examples interact in a batch norm.
     is_deep = is_wide or sum(step.flops > 0 for step in area.own) > _MOST_PRODUCTS_IN_MANY_LOOPS
     is_deep = is_deep or any(step.rule.is_convolution for step in area.own)
@@ -78,7 +82,10 @@ def _is_allowed(sized: Sized, area: Area, region: Region, is_wide: bool) -> bool
         return False
     if target.is_partitioned and communicates_twice(tiling.stages):
         return False
-    # Where both passes have a loop, the rival is a plain repeat of the products, or else a fusion.
-    factor = target.gain_over_a_repeat if tiling.flops else target.gain_over_a_fusion
-    is_enough = is_wide or area.loss is not None or factor * sized.bytes <= sized.tiled_bytes
-    return is_enough and tiling.flops <= (region.budget or 0)
+    return tiling.flops <= (region.budget or 0)
+
+
+def _beats_its_rival(sized: Sized, target: Target) -> bool:
+    """Where both passes have a loop, that is a plain repeat of the products, or else a fusion."""
+    factor = target.gain_over_a_repeat if sized.tiling.flops else target.gain_over_a_fusion
+    return factor * sized.bytes <= sized.tiled_bytes
