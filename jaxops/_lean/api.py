@@ -39,13 +39,15 @@ def lean(fn: Any = None, *, recompute: float = 0.0) -> Any:
     """``fn``, with the same values and gradients, and residuals chosen over its whole graph.
 
     A large array that is made and then reduced, such as the logits, is made a tile at a time.
+    With an allowance, a long loop keeps only some states and runs the steps between them again.
     Wrap the loss, and differentiate the result. ``fn`` is traced as ``jax.jit`` would trace it, so
     it must be pure, apart from updates to the NNX objects among its arguments. Arguments that are
     not arrays stay as they are. Without ``fn``, this gives a decorator.
 
     Args:
         recompute: the share of the step's FLOPs in matrix products and convolutions that may be
-            spent again. 0 repeats no product, and 1/3 allows a whole forward pass.
+            spent again, and of its other work. 0 repeats no product and no loop. 1/3 allows a
+            whole forward pass, with which n steps of a loop need memory for about 2√n.
 
     >>> def loss(w, x):
     ...     return jax.nn.relu(x @ w).sum()

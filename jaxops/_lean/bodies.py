@@ -12,6 +12,7 @@ from jaxops._lean.graph.graph import Operation, Step, Value
 from jaxops._lean.graph.jaxprs import carries
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.rules import Kind, Rule, iterations
+from jaxops._lean.loops.options import loop_options
 from jaxops._lean.plan import Option, Plan, Region
 from jaxops._lean.search.obstacles import activations
 
@@ -34,6 +35,7 @@ def body_options(plain: Joint, region: Region, planner: Planner) -> Iterator[Opt
             with preferring(chosen):
                 known[key] = as_if_inside(step, find)
         yield from _options(step, known[key], key)
+        yield from loop_options(step, known[key][0], plain, region, key)
 
 
 def _argnums(step: Step, with_tangents: set[Value]) -> tuple[int, ...]:
@@ -66,14 +68,15 @@ def _frontiers(
     policy = region.policy
     if step.rule.is_checkpoint:
         policy = step.params["policy"] or jax.checkpoint_policies.nothing_saveable
-    inner = Region(target, budget, region.plain_flops, count, freed, policy)
+    inner = Region(target, budget, region.plain, region.levels, count, freed, policy)
     return [planner(Joint(body, argnums, outer.derivatives), inner) for body in step.bodies]
 
 
 def _options(step: Step, frontiers: Sequence[list[Plan]], alike: Hashable) -> Iterator[Option]:
     """For each amount of work, every branch takes its best plan within that."""
-    for flops in sorted({plan.flops for plans in frontiers for plan in plans}):
-        chosen = tuple([p for p in plans if p.flops <= flops][-1] for plans in frontiers)
+    amounts = dict.fromkeys(plan.work for plans in frontiers for plan in plans)
+    for work in sorted(amounts, key=lambda each: each.time):
+        chosen = tuple([p for p in plans if p.work.is_within(work)][-1] for plans in frontiers)
         if all(plan.changes_nothing for plan in chosen):
             continue
         gains = (plans[0].score - plan.score for plans, plan in zip(frontiers, chosen, strict=True))
@@ -83,7 +86,7 @@ def _options(step: Step, frontiers: Sequence[list[Plan]], alike: Hashable) -> It
             Step(operation, step.inputs, step.outputs),
             functools.partial(with_plans, step, chosen),
             step.name,
-            flops * chosen[0].region.iterations,
+            work * chosen[0].region.iterations,
             max(sum(gains), 1),
             alike,
             frozenset([step]),

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from jaxops._lean.graph.graph import Step, Value, readers
 from jaxops._lean.graph.rules import Kind
+from jaxops._lean.graph.work import Work
+from jaxops._lean.loops.options import LoopOption
 from jaxops._lean.plan import Fate, Option, Plan
 from jaxops._lean.schedule.steps import PACK, unpacking
 from jaxops._lean.search.obstacles import obstacles
@@ -21,18 +23,27 @@ class Remaining(NamedTuple):
     reason: str
 
 
-def with_children(plan: Plan, count: int = 1) -> Iterator[tuple[Plan, int]]:
+def with_children(plan: Plan) -> Iterator[tuple[Plan, int]]:
     """The plan and those of its bodies, each with the number of times that it runs."""
-    yield plan, count
-    for child in (child for option in plan.options for child in option.children):
-        yield from with_children(child, count * child.region.iterations)
+    return ((part, runs) for part, runs, _ in _parts(plan, 1, 1))
+
+
+def _parts(plan: Plan, runs: int, held: int) -> Iterator[tuple[Plan, int, int]]:
+    """This also gives how many of those runs have their residuals in memory at once."""
+    yield plan, runs, held
+    for option in plan.options:
+        for child in option.children:
+            count = child.region.iterations
+            stacked = option.split.stacked if isinstance(option, LoopOption) else count
+            yield from _parts(child, runs * count, held * stacked)
 
 
 def remaining(plan: Plan) -> Iterator[Remaining]:
     """What is saved, and what else is in memory at the peak."""
-    unspent = (plan.region.budget or 0) - plan.flops
-    for part, count in with_children(plan):
-        reasons = _Reasons(part, unspent / count)
+    unspent = (plan.region.budget or Work()) - plan.work
+    for part, runs, count in _parts(plan, 1, 1):
+        yield from _states(part, count)
+        reasons = _Reasons(part, unspent / runs)
         # Of JAX's own residuals XLA stores only some, unless a loop has to stack them.
         saved = _saved(part) if part.fates is not None or part is not plan else {}
         found = [(array, _maker(v, part), reasons.saved(v)) for v, array in saved.items()]
@@ -43,6 +54,13 @@ def remaining(plan: Plan) -> Iterator[Remaining]:
             option = reasons.option_of(maker)
             if option is None or not option.children:  # Otherwise the body's own plan tells more.
                 yield Remaining(value, count, option.replaces if option else _origin(maker), reason)
+
+
+def _states(plan: Plan, count: int) -> Iterator[Remaining]:
+    for option in plan.options:
+        if isinstance(option, LoopOption):
+            copies, reason = count * option.split.states, "the steps after it run again from it"
+            yield from (Remaining(v, copies, option.replaces, reason) for v in option.state)
 
 
 def _saved(plan: Plan) -> dict[Value, Value]:
@@ -66,7 +84,7 @@ def _origin(step: Step | None) -> Step | None:
 
 
 class _Reasons:
-    def __init__(self, plan: Plan, unspent: float) -> None:
+    def __init__(self, plan: Plan, unspent: Work) -> None:
         self._options: Mapping[Step | None, Option] = {each.step: each for each in plan.options}
         self._obstacles = obstacles(plan.joint, plan.region)
         self._readers = readers([*plan.joint.forward.steps, *plan.joint.whole_backward.steps])
@@ -87,7 +105,7 @@ class _Reasons:
             return "a loop over tiles is never repeated"
         if step in self._obstacles:
             return f"{step.name} {self._obstacles[step].value}"
-        if step.flops > self._unspent or not step.flops:
+        if not step.work or not step.work.is_within(self._unspent):
             return f"repeating {step.name} needs a larger recompute"
         return f"repeating {step.name} would hardly lower the peak"
 
@@ -104,7 +122,7 @@ class _Reasons:
         while pending:
             if (step := pending.popleft().step) is None:
                 continue
-            if step in self._obstacles or step.kind is Kind.PRODUCT:
+            if step in self._obstacles or step.kind >= Kind.PRODUCT:
                 return step
             large = [each for each in step.inputs if each.size >= value.size and each not in seen]
             pending += large

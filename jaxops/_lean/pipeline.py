@@ -9,8 +9,10 @@ from jaxops._lean.graph.derivative import Derivatives
 from jaxops._lean.graph.jaxprs import from_jaxpr
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.sharding import laid_out, mesh_in
+from jaxops._lean.graph.work import Work, total
+from jaxops._lean.loops.options import LoopOption
 from jaxops._lean.options.replacements import matches
-from jaxops._lean.plan import Plan, Region
+from jaxops._lean.plan import NEARLY_WHOLE, PASSES_IN_A_STEP, Plan, Region
 from jaxops._lean.search.frontier import candidates, frontier, ranked
 from jaxops._lean.search.larger_tiles import with_larger_tiles
 from jaxops._lean.tiles.options import Tiler
@@ -29,8 +31,11 @@ def differentiate(jaxpr: Any, argnums: tuple[int, ...]) -> Joint | None:
 
 def plan_for(plain: Joint, recompute: float) -> Plan:
     """The lowest peak that the allowance is worth."""
-    budget = recompute * plain.flops if recompute else None
-    region = Region(Target.current(plain.derivatives.mesh), budget, plain.flops)
+    forward = total(step.work for step in plain.graph.steps)
+    whole = Work(plain.flops, PASSES_IN_A_STEP * forward.traffic)
+    levels = max(int(PASSES_IN_A_STEP * recompute / NEARLY_WHOLE), 1)
+    target = Target.current(plain.derivatives.mesh)
+    region = Region(target, whole * recompute if recompute else None, whole, levels)
     (plan,) = plans_of(plain, region)
     return plan
 
@@ -41,6 +46,10 @@ def plans_of(plain: Joint, region: Region) -> list[Plan]:
     options += body_options(plain, region, plans_of)
     tiler = Tiler(plain, region, options)
     plans = candidates(plain, tiler.around_arrays, region)
+    # A scan whose rows never interact may run in tiles or in nested loops, but not in both.
+    rivals = {each for each in options if isinstance(each, LoopOption)} - {*tiler.around_arrays}
+    if scans := {step for option in rivals for step in option.covers}:
+        plans += candidates(plain, tiler.beside(scans), region)[1:]
     # A loop around many layers slows them all, and repeats nothing inside a tile.
     wanted = region.target.worth_wide_tiles * min(plan.peak for plan in plans)
     if wide := tiler.across_layers(fewest_tiles=plans[0].peak / max(wanted, 1)):

@@ -12,6 +12,10 @@ from jaxops._lean.cost.peak import Estimate
 from jaxops._lean.cost.target import Target
 from jaxops._lean.graph.graph import Step, Value
 from jaxops._lean.graph.joint import Joint, Substitute
+from jaxops._lean.graph.work import Work
+
+PASSES_IN_A_STEP = 3  # A backward pass counts as two forward passes.
+NEARLY_WHOLE = 0.98  # This share of a pass counts as all of it, so that 0.33 serves for 1/3.
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Request:
     """What a call of ``lean`` asks for.
 
     Attributes:
-        recompute: the share of the step's product FLOPs that may be spent again.
+        recompute: the share of the step's work that may be spent again.
         preferences: those of the ``options`` around the place where it was traced.
     """
 
@@ -32,17 +36,18 @@ class Region:
     """Where a graph runs: as the whole function, or as the body of a loop, a branch or a call.
 
     Attributes:
-        budget: the FLOPs that one run of it may spend again. With None it may not even repeat
-            work that has none, such as a branch.
-        plain_flops: those of the whole step's products, as JAX would run it.
+        budget: what one run of it may spend again. With None it repeats only cheap steps.
+        plain: the work of the whole step, as JAX would run it.
+        levels: how often a loop's steps may run again.
         iterations: how many times its residuals are stacked. It is 0 for the whole function.
         stored_only_if_saved: the positions of the inputs that are otherwise freed.
         policy: that of the ``jax.checkpoint`` whose body it is.
     """
 
     target: Target
-    budget: float | None
-    plain_flops: int
+    budget: Work | None
+    plain: Work
+    levels: int = 1
     iterations: int = 0
     stored_only_if_saved: frozenset[int] = frozenset()
     policy: Callable[..., Any] | None = None
@@ -69,7 +74,7 @@ class Option(Substitute):
     """Another way to make a step's results: one of our ops, or a body with a plan of its own.
 
     Attributes:
-        flops: those that it spends again.
+        work: what it spends again.
         gain: about how many bytes it frees. This only ranks the options; an estimate decides.
         alike: it is equal for options that differ only in their place, as in a model's layers.
         covers: the steps whose work it does.
@@ -77,7 +82,7 @@ class Option(Substitute):
     """
 
     name: str
-    flops: int
+    work: Work
     gain: float
     alike: Hashable
     covers: frozenset[Step]
@@ -86,7 +91,7 @@ class Option(Substitute):
     @property
     def must_gain(self) -> bool:
         """Whether it takes time, and so stays only if it lowers the peak."""
-        return self.flops > 0
+        return bool(self.work)
 
     @property
     def replaces(self) -> Step:
@@ -101,7 +106,7 @@ class Plan:
     Attributes:
         joint: both passes, with the ``options`` in place.
         fates: None where JAX's own residuals are saved, and no barrier is added.
-        flops: all that it spends again, with its options.
+        work: all that it spends again, with its options.
         saved_bytes: what one run keeps for the backward pass, besides what is in memory anyway.
         estimate: of its peak on one device.
         cut: the boundaries and the allowance of the cut that gave the ``fates``.
@@ -112,7 +117,7 @@ class Plan:
     joint: Joint
     options: tuple[Option, ...]
     fates: Mapping[Value, Fate] | None
-    flops: int
+    work: Work
     saved_bytes: int
     estimate: Estimate
     cut: tuple[tuple[int, ...], float | None] | None = None

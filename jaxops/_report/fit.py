@@ -20,7 +20,24 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # With frozen weights, a forward pass is more than a third of the step.
-_SHARES = (0, 0.01, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.25, 1 / 3, 0.5, 1)
+_SHARES = (
+    0,
+    0.01,
+    0.02,
+    0.03,
+    0.04,
+    0.05,
+    0.075,
+    0.1,
+    0.125,
+    0.15,
+    0.2,
+    0.25,
+    1 / 3,
+    0.5,
+    2 / 3,
+    1,
+)
 _MOST_COMPILES = 1 + (len(_SHARES) - 1).bit_length()
 _SIZE = re.compile(r"\s*(\d*\.?\d+(?:e\+?\d+)?)\s*(?:(?:([kmgt])(i?))?b|bytes)?\s*", re.IGNORECASE)
 

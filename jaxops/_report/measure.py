@@ -86,7 +86,7 @@ def _moved_bytes(compiled: jax.stages.Compiled) -> int | None:
 
 def lean_line(step: GradientStep, recompute: float) -> str:
     """What the user would write."""
-    share = "1/3" if recompute == 1 / 3 else f"{recompute:g}"
+    share = {1 / 3: "1/3", 2 / 3: "2/3"}.get(recompute, f"{recompute:g}")
     return f"jaxops.lean({variable_name(step.name)}" + (
         f", recompute={share})" if recompute else ")"
     )

@@ -1,6 +1,7 @@
 """What ``lean`` did to a function and what it left, in a few lines."""
 
 import collections
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from jaxops._base.public import public
 from jaxops._lean import explain
 from jaxops._lean.graph.graph import Step
 from jaxops._lean.graph.rules import RULES
+from jaxops._lean.loops.options import LoopOption
 from jaxops._lean.plan import Fate, Plan
 from jaxops._lean.tiles.options import TileOption
 from jaxops._report.display import Shown, size_text, type_text
@@ -42,6 +44,7 @@ class PlanSummary(Shown):
         replaced: how often each of our ops took the place of the code at a line.
         tiled: how many loops over tiles there are, by the largest array, its line and the tiles.
         not_tiled: the primitives that need a large array whole, with their lines.
+        loops: how many loops run again, by their line, their steps and the lengths of the nest.
         packed: the number of masks that are saved as bits.
         extra_flops: the share of the product FLOPs that it spends again.
         remaining: the arrays that are saved or in memory at the estimated peak, largest first.
@@ -54,11 +57,12 @@ class PlanSummary(Shown):
     remaining: tuple[RemainingArrays, ...]
     tiled: dict[tuple[str, str, int], int] = field(default_factory=dict)
     not_tiled: tuple[tuple[str, str], ...] = ()
+    loops: dict[tuple[str, int, tuple[int, ...]], int] = field(default_factory=dict)
 
     def _notes(self) -> list[str]:
         blockers = ", ".join(f"{op}{_at(source)}" for op, source in self.not_tiled[:_SHOWN])
         whole = [f"No tiles: a large array is needed whole by {blockers}"] * bool(blockers)
-        if not (self.repeated or self.replaced or self.packed or self.tiled):
+        if not (self.repeated or self.replaced or self.packed or self.tiled or self.loops):
             return [_NOTHING, *whole]
         tiled = [f"{n} × {a}{_at(at)} in {tiles} tiles" for (a, at, tiles), n in self.tiled.items()]
         common = collections.Counter(self.repeated).most_common()
@@ -66,7 +70,9 @@ class PlanSummary(Shown):
         others = sum(count for name, count in common if not RULES[name].flops)
         repeats = [*products, *[f"{others:,} cheaper steps"] * bool(others)]
         replaced = [f"{n} × {op}{_at(source)}" for (op, source), n in self.replaced.items()]
+        loops = ", ".join(_loop_text(*loop, count) for loop, count in self.loops.items())
         return [
+            *[f"Loops:    {loops}"] * bool(loops),
             f"Tiled:    {', '.join(tiled) or 'nothing'}",
             *whole,
             f"Repeated: {', '.join(repeats) or 'nothing'}",
@@ -89,6 +95,11 @@ class PlanSummary(Shown):
         }
 
 
+def _loop_text(source: str, steps: int, lengths: tuple[int, ...], count: int) -> str:
+    nest, tail = " × ".join(map(str, lengths)), steps - math.prod(lengths)
+    return f"{count} × {steps:,} steps{_at(source)}, as {nest}" + f" + {tail}" * bool(tail)
+
+
 def _at(source: str) -> str:
     return source and f" at {source}"
 
@@ -100,7 +111,8 @@ def summarise(plans: Collection[Plan]) -> PlanSummary | None:
     replaced: collections.Counter[tuple[str, str]] = collections.Counter()
     tiled: collections.Counter[tuple[str, str, int]] = collections.Counter()
     blockers: dict[tuple[str, str], None] = {}
-    packed = 0
+    loops: collections.Counter[tuple[str, int, tuple[int, ...]]] = collections.Counter()
+    packed, extra = 0, sum(plan.work.flops for plan in plans)
     for part, count in (each for plan in plans for each in explain.with_children(plan)):
         for value, fate in (part.fates or {}).items():
             packed += count * (fate is Fate.PACK)
@@ -111,14 +123,24 @@ def summarise(plans: Collection[Plan]) -> PlanSummary | None:
                 array = option.area.largest
                 text = type_text(array.aval.dtype, array.shape)
                 tiled[text, _site(array.step).source, option.sized.count] += count
+            elif isinstance(option, LoopOption):
+                lengths, tail = split = option.split
+                loops[_site(option.replaces).source, split.nested + tail, lengths] += count
+                extra += count * option.uncharged_flops
             elif not option.children:
                 replaced[option.name, _site(option.replaces).source] += count
         blockers |= {(step.name, _site(step).source): None for step in part.blockers}
-    extra = sum(plan.flops for plan in plans)
-    share = extra / max(sum(plan.region.plain_flops for plan in plans), 1)
+    share = extra / max(sum(plan.region.plain.flops for plan in plans), 1)
     rows = sorted(_remaining(plans), key=lambda row: -row.bytes)
     return PlanSummary(
-        dict(repeated), dict(replaced), packed, share, tuple(rows), dict(tiled), (*blockers,)
+        dict(repeated),
+        dict(replaced),
+        packed,
+        share,
+        tuple(rows),
+        dict(tiled),
+        (*blockers,),
+        dict(loops),
     )
 
 

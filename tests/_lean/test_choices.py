@@ -97,10 +97,10 @@ def test_the_allowance_goes_to_the_loop_where_it_frees_most():
     inputs = [array(jnp.float32, rows, width) for rows, width in ((65536, 32), (256, 512))]
     with without_tiles():
         plan = plan_of(loss, kernels, inputs, recompute=0.13)
-    spent = {option.replaces.outputs[0].shape[-1]: option.flops for option in plan.options}
+    spent = {option.replaces.outputs[0].shape[-1]: option.work.flops for option in plan.options}
     assert not spent.get(512)
     # An equal share for each loop would be half of this.
-    assert 0.11 * plan.region.plain_flops < spent[32] <= 0.13 * plan.region.plain_flops
+    assert 0.11 * plan.region.plain.flops < spent[32] <= 0.13 * plan.region.plain.flops
 
 
 @NEWEST

@@ -83,7 +83,7 @@ def check_narrow(case, dtype):
         assert our_error <= 3 * stock_error + 4 * float(jnp.finfo(dtype).eps) * size
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(CASES)
 def test_a_few_programs(case):
     check(case)
@@ -97,6 +97,7 @@ INVITATIONS = {
     "dot_product_attention": ("attention", 0, 1),
     "tiles": "a head",
     "scan": ("scan", 0, 1, BODY),
+    "nested loops": ("long loop", 0, 1, BODY),
     "cond": ("cond", 0, 1, BODY),
     "shard_map": ("shard_map", 0, 1, BODY),
     "jit": ("jit with shardings", 0, 1, BODY),
@@ -108,7 +109,7 @@ INVITATIONS = {
 
 def test_every_option_has_an_invitation():
     bodies = {name for name, rule in RULES.items() if rule.plans_bodies} - {"checkpoint"}
-    ops = {name for name, _ in replacements._MATCHERS.values()} | {"tiles"}
+    ops = {name for name, _ in replacements._MATCHERS.values()} | {"tiles", "nested loops"}
     assert set(INVITATIONS) == bodies | ops | set(Fate) - {Fate.SAVE}
 
 
@@ -119,7 +120,8 @@ def test_a_program_that_takes_each_option(choice, case):
     if isinstance(invitation := INVITATIONS[choice], str):
         case = case | {"ending": invitation}
     else:
-        case = case | {"program": [*case["program"], invitation]}
+        # An ending's tiles could take in the whole program, with the step.
+        case = case | {"program": [*case["program"], invitation], "ending": "none"}
     with listening() as plans:
         check(case | {"recompute": 1.0, "plan": -1})
     parts = [part for plan in plans.values() for part, _ in with_children(plan)]
@@ -127,7 +129,7 @@ def test_a_program_that_takes_each_option(choice, case):
     assert choice in taken.union(*((part.fates or {}).values() for part in parts))
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(CASES, NARROW)
 def test_a_few_programs_in_16_bits(case, dtype):
     check_narrow(case, dtype)

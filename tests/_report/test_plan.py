@@ -62,11 +62,11 @@ def test_repeated_products_are_counted():
 
 def test_an_unknown_primitive_is_named():
     def transforming(x, kernel):
-        return jax.nn.gelu(jnp.fft.irfft(jnp.fft.rfft(x) * kernel[0, :65]))
+        return jax.nn.gelu(jnp.linalg.qr(x * kernel[0])[0])
 
     found = plan(lambda *args: network(*args, transforming), KERNELS, X, recompute=1)
     reasons = {(row.source, row.reason) for row in found.remaining}
-    assert (last_line(transforming), "fft is never repeated") in reasons
+    assert (last_line(transforming), "qr is never repeated") in reasons
 
 
 def test_a_loop_counts_once_for_each_iteration():

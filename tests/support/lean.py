@@ -13,9 +13,11 @@ from hypothesis import reject
 
 import jaxops
 from jaxops._base import compat
-from jaxops._lean import pipeline
+from jaxops._lean import bodies, pipeline
 from jaxops._lean.cost.target import Target
 from jaxops._lean.explain import with_children
+from jaxops._lean.graph.work import Work
+from jaxops._lean.loops import options as loops
 from jaxops._lean.plans import listening
 from jaxops._lean.search import selection
 from jaxops._lean.tiles import axis, options, size
@@ -117,7 +119,7 @@ def taking_plan(position):
 
     def frontier(plans):
         ranked = sorted(plans, key=lambda plan: (len(plan.options), plan.fates is not None))
-        free = [plan for plan in ranked if not plan.flops]
+        free = [plan for plan in ranked if not plan.work]
         return [plans[0], free[position % len(free)], ranked[position % len(ranked)]]
 
     with (
@@ -163,10 +165,40 @@ def with_small_tiles(count=3, position=-1):
         yield
 
 
+@contextlib.contextmanager
+def in_nested_loops(split, position=-1):
+    """Take ``split`` for each scan of its length that may run again, with any plan of its body."""
+    offered = bodies.loop_options
+
+    def preferred(loop, plans, *rest):
+        found = offered(loop, [plans[position % len(plans)]], *rest)
+        return (dataclasses.replace(option, gain=2**62, work=Work()) for option in found)
+
+    def splits(loop, *_, **__):
+        return [split] * (loop.params["length"] == split.nested + split.tail)
+
+    with (
+        taking_plan(-1),
+        mock.patch.object(bodies, "loop_options", preferred),
+        mock.patch.object(loops, "_splits", splits),
+        mock.patch.object(loops.Sizes, "held", lambda *_: -1),
+    ):
+        yield
+
+
+def _taken(plans, kind):
+    taken = (each for plan in plans for part, _ in with_children(plan) for each in part.options)
+    return [each for each in taken if isinstance(each, kind)]
+
+
 def tiles_in(plans):
     """The tiled areas of some plans and of their bodies."""
-    taken = (each for plan in plans for part, _ in with_children(plan) for each in part.options)
-    return [each for each in taken if isinstance(each, options.TileOption)]
+    return _taken(plans, options.TileOption)
+
+
+def loops_in(plans):
+    """The scans that run again."""
+    return _taken(plans, loops.LoopOption)
 
 
 def tiled(function, *args, recompute=0.0):

@@ -42,8 +42,11 @@ _warm_logsumexp.defjvps(lambda t, out, x: (jax.nn.softmax(x / 2) * t).sum(-1))
 
 
 def _singular(x):
-    """It is finite, and its slope is infinite in about half of its entries."""
-    return jnp.sqrt(x * (x > 0))
+    """It is finite, and its slope is infinite in about half of its entries.
+
+    XLA may turn a product with a mask into a select, which would hide the NaN from only one side.
+    """
+    return jnp.sqrt(x + abs(x))
 
 
 def _masked_attention(x, y):
@@ -73,6 +76,15 @@ def _depthwise(x, y):
     layout = ("NHWC", "HWIO", "NHWC")
     out = lax.conv_general_dilated(image, kernel, (1, 1), "SAME", None, None, layout, 4)
     return out.reshape(x.shape) / 3
+
+
+def _chain(x, y):
+    for _ in range(6):
+        shifted = jnp.fft.irfft(
+            jnp.fft.rfft(x.astype("float32" if x.itemsize < 4 else x.dtype)) * 1j
+        )
+        x = jnp.sin(jnp.roll(x, 1, 0) * jnp.tanh(y) + shifted.astype(x.dtype)).at[0].set(y[0])
+    return x
 
 
 # Each takes two matrices and a key.
@@ -106,9 +118,10 @@ STEPS = {
     "reshape": lambda x, y, key: x.reshape(4, -1, SIDE).swapaxes(0, 1).reshape(x.shape),
     "splice": lambda x, y, key: jnp.concatenate([jnp.split(x, 2)[1], y[::-2]]),
     "gather": lambda x, y, key: x[jax.random.randint(key, (SIDE,), 0, SIDE, "int32")],
+    "chain": lambda x, y, key: _chain(x, y),
     "sort": lambda x, y, key: jnp.sort(x),
     "dropout": lambda x, y, key: jnp.where(_kept(key), x / 0.8, 0),
-    "noise": lambda x, y, key: x * jax.random.normal(key, x.shape, "float32").astype(x.dtype),
+    "noise": lambda x, y, key: x * jax.random.normal(key, x.shape, float).astype(x.dtype),
     "custom_jvp": lambda x, y, key: _leaky_slope(x),
     "custom_vjp": lambda x, y, key: _reversed_gradient(x),
     "custom softmax": lambda x, y, key: _warm_softmax(x[:, :8] @ y[:, :8].T / 4) @ y,
@@ -119,15 +132,24 @@ STEPS = {
 }
 
 
-def _scan(body, x, y, key):
+def _scan(body, x, y, key, length=2):
     """It also carries and stacks a metric that nothing reads."""
 
     def iterate(carry, key):
         out = body(carry[0], y, key)
         return (jnp.tanh(out), carry[1] + _singular(out)), (out.mean(), _singular(carry[0]))
 
-    (last, _), (means, _) = lax.scan(iterate, (x, y), jax.random.split(key, 2))
+    (last, _), (means, _) = lax.scan(iterate, (x, y), jax.random.split(key, length))
     return last + means.sum()
+
+
+def _long_loop(body, x, y, key):
+    """It moves its state only a little in each step, so that rounding errors do not grow."""
+
+    def damped(x, y, key):
+        return x + jnp.tanh(body(x, y, key)) / 64
+
+    return _scan(damped, x, y, key, length=67)
 
 
 def _with_dead_ends(call):
@@ -180,6 +202,7 @@ CALLS = {
     "shard_map": _with_dead_ends(_shard_map),
     "jit with shardings": _with_dead_ends(_jit_with_shardings),
     "scan": _scan,
+    "long loop": _long_loop,
     "vmap": _map,
 }
 

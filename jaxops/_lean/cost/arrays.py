@@ -153,9 +153,24 @@ def as_loop_body(loop: Step) -> Graph:
     pairs = zip(loop.operands_of(body), body.inputs, strict=True)
     inputs = {inner: outer.copy() if outer.size > inner.size else inner for outer, inner in pairs}
     slices = [Step(_SLICE, [whole], [part]) for part, whole in inputs.items() if whole is not part]
-    writes = [Step.making(_SLICE, [value], [value]) for value in body.outputs]
-    outputs = [write.outputs[0] for write in writes]
+    # An update of a carry, or an inner loop that carries it on, needs no buffer of its own.
+    results = [*zip(loop.outputs, body.outputs, strict=True)]
+    in_place = [v for outer, v in results if outer.size == v.size and _continues_an_input(v)]
+    writes = [Step.making(_SLICE, [v], [v]) for v in body.outputs if v not in in_place]
+    outputs = [*in_place, *(write.outputs[0] for write in writes)]
     return Graph([*inputs.values()], [*slices, *body.steps, *writes], outputs)
+
+
+def _continues_an_input(value: Value) -> bool:
+    """Whether its step works in the buffer of an input of the same size."""
+    if (step := value.step) is None:
+        return False
+    if step.rule.is_update:
+        return step.inputs[0].step is None
+    has_its_size = any(each.step is None and each.size == value.size for each in step.inputs)
+    if has_its_size and step.rule.is_call:
+        return _continues_an_input(step.bodies[0].outputs[step.outputs.index(value)])
+    return has_its_size and step.rule.is_loop
 
 
 def _moves_nothing(step: Step) -> bool:

@@ -15,7 +15,7 @@ from jaxops._lean.cost.stored import product_shape
 from jaxops._lean.cost.target import Target
 from jaxops._lean.graph.graph import Step
 from jaxops._lean.graph.jaxprs import bind
-from jaxops._lean.schedule.steps import BARRIER, PACK, UNPACK
+from jaxops._lean.schedule.steps import ADD_ZERO, BARRIER, PACK, UNPACK
 
 IDLE_LOOP = "_through_idle_loop"  # This is the name of its jitted function.
 
@@ -29,6 +29,8 @@ def run(target: Target, step: Step, *operands: Any) -> Sequence[Any]:
         matrices = [a if s is None else a.reshape(s) for a, s in zip(operands, shapes, strict=True)]
         pairs = zip(_hold(target, matrices), matrices, operands, strict=True)
         return [held if matrix is a else held.reshape(a.shape) for held, matrix, a in pairs]
+    if step.operation is ADD_ZERO:
+        return [lax.add(*operands[:2])]
     if step.operation is not PACK and step.operation is not UNPACK:
         return bind(step, *operands)
     with compat.under_source(step.source):

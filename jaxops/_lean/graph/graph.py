@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxops._base import compat
 from jaxops._base.options import Preferences
 from jaxops._lean.graph.rules import Kind, Rule
+from jaxops._lean.graph.work import Work
 
 
 class MeshAxis(NamedTuple):
@@ -70,6 +71,7 @@ class Operation(NamedTuple):
         signature: operations with an equal one do the same.
         source: the user's lines and named scopes.
         preferences: those of the ``options`` scopes inside the function.
+        traffic: the bytes that it moves outside products, by the model in ``work``.
     """
 
     name: str
@@ -81,6 +83,7 @@ class Operation(NamedTuple):
     bodies: tuple["Graph", ...] = ()
     source: Any = None
     preferences: Preferences = Preferences()
+    traffic: int = 0
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -121,6 +124,12 @@ class Step:
     @property
     def flops(self) -> int:
         return self.operation.flops
+
+    @property
+    def work(self) -> Work:
+        """A solve's FLOPs are those of a product that only its derivative runs."""
+        flops = 0 if self.rule.kind is Kind.ROUTINE else self.flops
+        return Work(flops, self.operation.traffic)
 
     @property
     def bodies(self) -> tuple["Graph", ...]:

@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 from jaxops._base import compat
 from jaxops._base.options import Preferences, preferences, preferring, recorded_preferences
 from jaxops._lean.graph.graph import Graph, Operation, Step, Value, pruned
-from jaxops._lean.graph.rules import RULES, Kind, bodies_of, equation_flops, rule_of
+from jaxops._lean.graph.rules import RULES, Kind, bodies_of, equation_flops, iterations, rule_of
 
 Run = Callable[..., Sequence[Any]]  # It takes a step, and then the arrays of its operands.
 _NO_PREFERENCES = Preferences()
@@ -80,7 +80,19 @@ def _operation(equation: Any, source: Any) -> Operation:
         bodies,
         source,
         recorded_preferences(compat.scopes(equation, source)),
+        _traffic(equation, bodies),
     )
+
+
+def _traffic(equation: Any, bodies: Sequence[Graph]) -> int:
+    rule = rule_of(equation)
+    if bodies:
+        each = (sum(step.operation.traffic for step in body.steps) for body in bodies)
+        return max(each) * iterations(equation)
+    if rule.kind in (Kind.VIEW, Kind.PRODUCT):
+        return 0
+    arrays = (Value.of(each.aval).bytes for each in (*equation.invars, *equation.outvars))
+    return int(max(arrays, default=0) * (rule.passes(equation) if rule.passes else 1))
 
 
 def _signature(equation: Any) -> Hashable:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxops._lean.graph import chains
 from jaxops._lean.graph.derivative import Backward, Derivative, Derivatives, Function, cotangent_of
 from jaxops._lean.graph.fingerprint import fingerprint
 from jaxops._lean.graph.graph import Graph, Step, Value, inlined, pruned
@@ -88,6 +89,16 @@ class Joint:
     @property
     def flops(self) -> int:
         return sum(step.flops for step in (*self.forward.steps, *self.whole_backward.steps))
+
+    @functools.cached_property
+    def links(self) -> list[chains.Link]:
+        """Those of the long chains in ``graph``."""
+        return chains.links(self.graph, self.residuals)
+
+    @functools.cached_property
+    def link_of(self) -> dict[Step | None, int]:
+        """For each step of ``graph`` that is in one of the ``links``, the number of that."""
+        return {step: number for number, link in enumerate(self.links) for step in link}
 
     @property
     def fingerprint(self) -> Hashable:

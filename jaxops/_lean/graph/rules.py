@@ -19,6 +19,7 @@ class Kind(enum.IntEnum):
     POINTWISE = enum.auto()
     REDUCTION = enum.auto()
     PRODUCT = enum.auto()
+    ROUTINE = enum.auto()  # XLA fuses it with nothing, as with an FFT, a sort or a solve.
     OPAQUE = enum.auto()
 
 
@@ -46,6 +47,7 @@ class Rule(NamedTuple):
     rearranged: Callable[[Any], list[int]] | None = None
     # It needs its result's size so many times more. This is also told whether a GPU runs it.
     scratch: Callable[[Any, bool], float] | None = None
+    passes: Callable[[Any], float] | None = None  # How often it moves its array, if not once.
     slowness: int = 0  # It is 1 for about a division's time, and 2 for several times that.
 
     # It can run in tiles along any other axis than these. With None it cannot at all.
@@ -58,6 +60,8 @@ class Rule(NamedTuple):
     is_alias: bool = False  # The result is the first operand's buffer, under another type.
     is_in_library: bool = False  # XLA's CPU library can compute it inside a reduction.
     is_draw: bool = False  # It hashes a key, which takes about a hundred operations an element.
+    is_stateful: bool = False  # Each run gives other results, though JAX sees no effect.
+    is_sort: bool = False
     is_ordering: bool = False  # It tests which of two operands is larger.
     is_exact: bool = False  # A change in an operand's last bit can overturn the result.
     is_lookup: bool = False  # It reads any part of its first operand.
@@ -105,6 +109,19 @@ def _convolution_flops(equation: Any) -> int:
     return 2 * equation.outvars[0].aval.size * per_output // math.prod(params["lhs_dilation"])
 
 
+def _halving_passes(equation: Any) -> float:
+    """An FFT or a sort takes one for each time that its length can be halved."""
+    params, shape = equation.params, equation.invars[0].aval.shape
+    lengths = params["fft_lengths"] if "fft_lengths" in params else [shape[params["dimension"]]]
+    return math.log2(max(math.prod(lengths), 2))
+
+
+def _elimination_passes(equation: Any) -> float:
+    """A factorisation or a solve takes one for each block of 16 columns."""
+    largest = max((operand.aval for operand in equation.invars), key=lambda aval: aval.size)
+    return max(min(largest.shape[-2:]) / 16, 1) if largest.ndim > 1 else 1
+
+
 def _rearranged_factors(equation: Any) -> list[int]:
     """They want the shared axes first, and on the left several summed axes last."""
     summed, shared = equation.params["dimension_numbers"]
@@ -139,7 +156,8 @@ _pointwise = functools.partial(Rule, Kind.POINTWISE, pinned=pinned.none)
 _joining = functools.partial(_pointwise, linear=Linear.JOINTLY)
 _reduction = functools.partial(Rule, Kind.REDUCTION, axes.reduction, pinned=pinned.none)
 _product = functools.partial(Rule, Kind.PRODUCT, total=Total.SUM, linear=Linear.IN_EACH)
-_scatter = functools.partial(Rule, labels=axes.scatter, pinned=pinned.indexed, is_update=True)
+_routine = functools.partial(Rule, Kind.ROUTINE)
+_scatter = functools.partial(_routine, labels=axes.scatter, pinned=pinned.indexed, is_update=True)
 
 _RULES = {
     "reduce_precision": _view(),
@@ -165,7 +183,7 @@ _RULES = {
     "exp2 expm1 log log1p logistic": _pointwise(slowness=1),
     "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erf_inv erfc pow sin sinh tan "
     "tanh": _pointwise(slowness=2),
-    "bessel_i0e bessel_i1e digamma igamma igammac lgamma polygamma": Rule(pinned=pinned.none),
+    "bessel_i0e bessel_i1e digamma igamma igammac lgamma polygamma": _routine(pinned=pinned.none),
     "and ceil clamp clz floor is_finite nextafter not one_minus_square or population_count rem "
     "round shift_left shift_right_arithmetic shift_right_logical sign xor": _pointwise(),
     "complex conj imag real select_n": _joining(),
@@ -182,13 +200,19 @@ _RULES = {
     "reduce_max": _reduction(total=Total.MAX, is_in_library=True),
     "reduce_min": _reduction(total=Total.MIN, is_in_library=True),
     "reduce_and reduce_or": _reduction(),
-    "reduce_prod": Rule(labels=axes.reduction, pinned=pinned.none),
+    "reduce_prod": _routine(labels=axes.reduction, pinned=pinned.none),
     "argmax argmin": _reduction(is_exact=True),
     "cumsum": Rule(Kind.REDUCTION, pinned=pinned.named("axis"), linear=Linear.JOINTLY),
-    "cumlogsumexp cummax cummin cumprod top_k": Rule(pinned=pinned.named("axis")),
-    "sort": Rule(pinned=pinned.named("dimension")),
+    "cumlogsumexp cummax cummin cumprod": _routine(pinned=pinned.named("axis")),
+    "top_k": Rule(pinned=pinned.named("axis")),
+    "sort": _routine(passes=_halving_passes, pinned=pinned.named("dimension"), is_sort=True),
+    "fft": _routine(passes=_halving_passes),
+    # Rounding can flip the vectors of an eigh, an svd or a qr, so those are never repeated alone.
+    "cholesky custom_linear_solve lu triangular_solve": _routine(passes=_elimination_passes),
+    "lu_pivots_to_permutation tridiagonal_solve": _routine(),
+    "rng_uniform": Rule(is_stateful=True),
     "reduce_window_max": Rule(Kind.REDUCTION, pinned=pinned.windowed),
-    "reduce_window_min": Rule(pinned=pinned.windowed),
+    "reduce_window_min": _routine(pinned=pinned.windowed),
     "reduce_window_sum": Rule(Kind.REDUCTION, pinned=pinned.windowed, linear=Linear.JOINTLY),
     "dot_general": _product(axes.product, _product_flops, _rearranged_factors, pinned=pinned.none),
     "ragged_dot_general": _product(
@@ -213,7 +237,7 @@ _RULES = {
     "select_and_scatter_add": Rule(
         scratch=_scattered_scratch, pinned=pinned.windowed, linear=Linear.IN_FIRST
     ),
-    "dynamic_update_slice": Rule(pinned=pinned.resized, linear=Linear.JOINTLY, is_update=True),
+    "dynamic_update_slice": _routine(pinned=pinned.resized, linear=Linear.JOINTLY, is_update=True),
     "custom_vmap_call": Rule(definition="call"),
     "jaxops_kernel_or_xla": Rule(definition="xla"),
     "custom_jvp_call custom_vjp_call": Rule(
@@ -225,7 +249,8 @@ _RULES = {
         bodies=("jaxpr",), is_call=True, is_checkpoint=True, plans_bodies=True
     ),
     "jaxops_lean": Rule(bodies=("jaxpr",), is_call=True),
-    "closed_call": Rule(bodies=("call_jaxpr",), is_call=True),
+    # Before JAX 0.11 the second has its body under another name.
+    "closed_call eval_jaxpr": Rule(bodies=("call_jaxpr", "jaxpr"), is_call=True),
     "cond": Rule(Kind.PRODUCT, bodies=("branches",), plans_bodies=True),
     "scan": Rule(bodies=("jaxpr",), is_loop=True, plans_bodies=True),
     "while": Rule(bodies=("body_jaxpr",), is_loop=True),
@@ -239,7 +264,7 @@ def rule_of(equation: Any) -> Rule:
 
 
 def bodies_of(equation: Any) -> list[Any]:
-    found = (equation.params[name] for name in rule_of(equation).bodies)
+    found = (equation.params.get(name, ()) for name in rule_of(equation).bodies)
     return [body for each in found for body in (each if isinstance(each, tuple) else [each])]
 
 

@@ -166,7 +166,7 @@ def places_by_label(step: Step) -> dict[Hashable, list[Place]]:
 
 def sent_by(step: Step) -> Collection[Value]:
     """The operands that are split along an axis along which the result is not."""
-    if step.bodies or step.rule.is_barrier or step.kind is Kind.OPAQUE:
+    if step.bodies or step.rule.is_barrier or step.kind >= Kind.ROUTINE:
         return ()
     found = set()
     for places in places_by_label(step).values():

@@ -12,6 +12,7 @@ from jaxops._base.sharding import explicit_spec
 from jaxops._lean.graph.fingerprint import fingerprint
 from jaxops._lean.graph.graph import Graph, Operation, Step, Value, readers
 from jaxops._lean.graph.rules import Kind, Rule
+from jaxops._lean.graph.work import Work
 from jaxops._lean.options import attention, spatial
 from jaxops._lean.options.patterns import Readers, Replacement
 from jaxops._lean.plan import Option, Region
@@ -47,7 +48,8 @@ def matches(graph: Graph, region: Region) -> Iterator[Option]:
             operation = Operation(name, Rule(), Kind.OPAQUE, signature=program, source=source)
             gain = max(value.bytes for value in inner or inputs)
             substitute = Step(operation, inputs, [found.result]), jaxpr_as_fun(program)
-            yield Option(*substitute, name, found.extra_flops, gain, program, frozenset(covered))
+            work = Work(found.extra_flops)
+            yield Option(*substitute, name, work, gain, program, frozenset(covered))
 
 
 def _inner(

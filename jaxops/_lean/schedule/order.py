@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxops._lean.cost.stored import materialised
+from jaxops._lean.graph import chains
 from jaxops._lean.graph.graph import Graph, Step, Value, dependents, pruned
 from jaxops._lean.graph.joint import Joint, read_by
 from jaxops._lean.graph.rules import Kind
 from jaxops._lean.options import clamps
 from jaxops._lean.plan import Fate, Region
-from jaxops._lean.schedule import barriers
+from jaxops._lean.schedule import barriers, links
 from jaxops._lean.schedule.steps import PACK, unpacking
 from jaxops._lean.schedule.weight_gradients import by_products, weight_gradients, worth_making_early
 
@@ -45,6 +46,8 @@ class Scheduler:
         self._unpacking = functools.cache(unpacking)
         self._anchors = functools.cache(self._find_anchors)
         self._weight_gradients = functools.cache(weight_gradients)
+        self._between_links = functools.cache(self._find_between_links)
+        self._states = chains.leaving(joint.forward.steps, joint.link_of)
 
     def backward(self, backward: Graph, fates: Fates) -> BackwardSchedule:
         """A step that needs no cotangent, as a repeat, waits for the anchor of its first reader."""
@@ -92,9 +95,19 @@ class Scheduler:
             made.update(step.outputs)
         provide(backward.outputs, None)
         inputs = [*saved, *backward.inputs]
-        early = worth_making_early(gradients, steps, saved)
+        early = worth_making_early(gradients, steps, saved) | self._between_links(backward)
         steps = [*barriers.in_backward(steps, inputs, waiting, early, self._target)]
+        steps = self._with_links_apart(steps, self._between_links(backward))
         return BackwardSchedule(Graph(inputs, steps, backward.outputs), [*saved], waiting[None])
+
+    def _with_links_apart(self, steps: Sequence[Step], cotangents: set[Value]) -> list[Step]:
+        handed_on = self._states | cotangents
+        return [*links.kept_apart(steps, handed_on, self._joint, self._target.small)]
+
+    def _find_between_links(self, backward: Graph) -> set[Value]:
+        """The cotangents that a chain's links hand on, and the running sums of its gradients."""
+        found = chains.leaving(backward.steps, self._joint.link_of)
+        return found and found & dependents(backward.steps, backward.inputs)
 
     def _find_anchors(self, backward: Graph) -> dict[Step, Value | None]:
         """For each step that needs a cotangent, the latest one before it that is in memory anyway.
@@ -106,11 +119,11 @@ class Scheduler:
         age: dict[Value | None, int] = {None: -1, **dict.fromkeys(anchors, start)}
         # Across devices XLA adds up several products first, and then communicates once for all.
         terms = _terms_of_sums(backward) if self._target.is_partitioned else set()
-        found = {}
+        between_links, found = self._between_links(backward), {}
         for index, step in enumerate(backward.steps, start + 1):
             for value in step.inputs:
                 # Until a cotangent is in memory, the forward pass's last results stand in.
-                if value in self._position and value.maker.kind is Kind.OPAQUE:
+                if value in self._position and value.maker.kind >= Kind.ROUTINE:
                     anchors[value], age[value] = value, self._position[value]
             anchor = max(map(anchors.get, step.inputs), key=age.__getitem__, default=None)
             if not linear.isdisjoint(step.inputs) or step.has_effects:
@@ -118,6 +131,7 @@ class Scheduler:
             for value in step.outputs:
                 # XLA folds a scatter into the sum that follows it, as in a loss's gradient.
                 is_stored = step.kind >= Kind.PRODUCT and not step.rule.is_update
+                is_stored = is_stored or value in between_links
                 if step in found and is_stored and not (step.flops and value in terms):
                     anchors[value], age[value] = value, index
                 else:
@@ -141,6 +155,7 @@ class Scheduler:
         live = [*barriers.before_products(live, late, self._target)]
         if not self._target.is_gpu:
             live = [*barriers.before_sums(live, self._target)]
+        live = self._with_links_apart(live, set())
         live += barriers.after_the_loss(self._joint, backward.read_first, self._target)
         return Graph(forward.inputs, live, outputs)
 

@@ -11,6 +11,8 @@ from jaxops._lean.graph.rules import RULES, Kind, Rule
 BARRIER = Operation("barrier", RULES["optimization_barrier"], Kind.OPAQUE)
 PACK = Operation("pack", Rule(Kind.REDUCTION), Kind.REDUCTION)
 UNPACK = Operation("unpack", Rule(Kind.POINTWISE), Kind.POINTWISE)
+# The 0 has come through a barrier with the last operand, so the result waits for that too.
+ADD_ZERO = Operation("add_zero", Rule(Kind.POINTWISE), Kind.POINTWISE)
 
 
 def barrier(values: Sequence[Value]) -> Step:

@@ -15,7 +15,7 @@ _FEWEST_TRIALS, _MOST_TRIALS = 8, 32
 _BISECTIONS = 3
 _EVEN_LEVELS = 8
 
-_Ladder = tuple[Variant, Boundaries]  # Its plans repeat ever more products.
+_Ladder = tuple[Variant, Boundaries]  # Its plans repeat ever more costly steps.
 
 
 def candidates(plain: Joint, options: Sequence[Option], region: Region) -> list[Plan]:
@@ -34,12 +34,12 @@ def candidates(plain: Joint, options: Sequence[Option], region: Region) -> list[
 
 
 def ranked(plans: Sequence[Plan]) -> list[Plan]:
-    """From the least work. Among those that repeat no product, JAX's residuals come first."""
-    return sorted(plans, key=lambda p: (p.flops, p.fates is not None, p.flops and p.score))
+    """From the least work. Among those that take none, JAX's residuals come first."""
+    return sorted(plans, key=lambda p: (p.work.time, p.fates is not None, p.work.time and p.score))
 
 
 def _proposals(variants: Sequence[Variant], region: Region) -> Iterator[Plan]:
-    """The first variant has only the options that cost no FLOPs."""
+    """The first variant has only the options that cost no work."""
     if region.policy is not None:
         yield from (variant.unscheduled for variant in variants)
         return
@@ -83,9 +83,7 @@ def _with_less_work(ladder: _Ladder) -> Iterator[Plan]:
         else:
             high, best = middle, min(best, plan, key=lambda plan: plan.score)
     rungs = variant.repeats.rungs(boundaries)
-    yield from (
-        variant.plan(boundaries, flops) for flops in rungs if low < flops < variant.allowance
-    )
+    yield from (variant.plan(boundaries, time) for time in rungs if low < time < variant.allowance)
 
 
 def _evenly(ladder: _Ladder) -> Iterator[Plan]:
@@ -111,7 +109,7 @@ def frontier(plans: Sequence[Plan]) -> list[Plan]:
 def _is_safer(plan: Plan, cheaper: Sequence[Plan]) -> bool:
     """Whether for a little more work it saves much less, in case that is what makes the peak."""
     target, last = plan.region.target, cheaper[-1]
-    work = (plan.flops - last.flops) / max(plan.region.plain_flops, 1)
+    work = (plan.work - last.work).share_of(plan.region.plain)
     freed = last.saved_bytes - plan.saved_bytes
     price = target.saved_for_work * work
     if work <= 0 or freed <= price * last.peak:

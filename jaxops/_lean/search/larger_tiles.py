@@ -28,6 +28,6 @@ def with_larger_tiles(plan: Plan, plain: Joint, tiler: Tiler) -> Plan:
         tried.add(key)
         variant = Variant.of(plain, options, plan.region)
         larger = variant.plan(*plan.cut) if plan.cut else variant.unscheduled
-        if larger.peak <= plan.peak + little and larger.flops <= plan.flops:
+        if larger.peak <= plan.peak + little and larger.work.is_within(plan.work):
             return larger
     return plan

@@ -3,6 +3,8 @@
 import enum
 from collections.abc import Iterator
 
+import jax.numpy as jnp
+
 from jaxops._lean.cost.stored import materialised
 from jaxops._lean.graph.graph import Graph, Step, Value, dependents, is_exact_test
 from jaxops._lean.graph.joint import Joint
@@ -35,11 +37,23 @@ def obstacles(joint: Joint, region: Region) -> dict[Step, Obstacle]:
     for step in steps:
         if step.kind is Kind.OPAQUE:
             found[step] = Obstacle.UNKNOWN
-        elif is_exact_test(step):
+        elif is_exact_test(step) or _may_reorder(step):
             found[step] = Obstacle.EXACT_TEST
         elif not tested.isdisjoint(step.outputs):
             found[step] = Obstacle.TESTED_EXACTLY
     return found
+
+
+def _may_reorder(step: Step) -> bool:
+    """Two values that nearly tie may swap harmlessly, but not what is sorted along with them.
+
+    Of two writes to one place, a GPU may keep either.
+    """
+    if step.rule.is_sort:
+        return len((step.origin or step).inputs) > 1 and step.inputs[0].has_dtype(jnp.inexact)
+    if step.name == "scatter":
+        return not step.params["unique_indices"]
+    return any(_may_reorder(inner) for body in step.bodies for inner in body.steps)
 
 
 def _tested_exactly(backward: Graph) -> set[Value]:
@@ -66,6 +80,8 @@ def _communicating(joint: Joint, region: Region) -> Iterator[Step]:
         if value.step and automatic - {axis.name for axes in value.layout for axis in axes}:
             yield value.step
     for step in steps:
+        if step.kind is Kind.ROUTINE and any(any(value.layout) for value in step.inputs):
+            yield step
         if step.rule.is_lookup:  # The indices of a sharded table go to every device.
             table, indices = step.inputs
             if any(table.layout) or (automatic and table.size >= target.small):

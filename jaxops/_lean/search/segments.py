@@ -5,7 +5,7 @@ What crosses from one segment to the next is never repeated, so repeats stay sho
 """
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -17,11 +17,16 @@ class Segments:
 
     Args:
         activations: the values that count as alive. Masks and weights are cheap to make again.
-        saved: what is saved if no product is repeated.
+        saved: what is saved if nothing costly is repeated.
+        link_of: the link of each of the user's steps that is in a chain.
     """
 
     def __init__(
-        self, steps: Sequence[Step], activations: Collection[Value], saved: Collection[Value]
+        self,
+        steps: Sequence[Step],
+        activations: Collection[Value],
+        saved: Collection[Value],
+        link_of: Mapping[Step | None, int],
     ) -> None:
         last_read = {value: index for index, step in enumerate(steps) for value in step.inputs}
         spans = [
@@ -40,14 +45,13 @@ class Segments:
             places = range(after, before, -1)
             return min(places, key=lambda place: (self._alive[place], not saved_by[place - 1]))
 
-        products = [index for index, step in enumerate(steps) if step.flops]
+        products = [index for index, step in enumerate(steps) if step.work.flops]
         gaps = [narrowest(*pair) for pair in itertools.pairwise(products)]
         counts = self._sum_over_alive(np.ones_like(sizes))[gaps]
-        self.narrow = tuple(
-            place
-            for i, place in enumerate(gaps)
-            if counts[i] == counts[max(i - 1, 0) : i + 2].min()
-        )
+        places = {p for i, p in enumerate(gaps) if counts[i] == counts[max(i - 1, 0) : i + 2].min()}
+        links = [link_of.get(step.origin) for step in steps]
+        places.update(p for p in range(1, self._end) if links[p - 1] != links[p])
+        self.narrow = tuple(sorted(places))
 
     def coarse(self) -> list[tuple[int, ...]]:
         """The two sets of boundaries that promise least, if each segment is repeated whole."""

@@ -4,40 +4,58 @@ import collections
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from jaxops._lean.graph.graph import Step
+from jaxops._lean.graph.work import Work, total
 from jaxops._lean.plan import Option, Plan, Region
 
 Selection = tuple[Option, ...]
 Planner = Callable[[Selection], Plan]
+
+_FREE = 1e-30  # This stands for a share of 0, so free options come first, by their gain.
+_SLIGHT = 0.1  # This share of a gain is a mere refinement.
 
 
 def selections(
     options: Sequence[Option], region: Region, trials: int, plan: Planner
 ) -> list[Selection]:
     """Those that deserve a search for repeats, which gets the rest of the allowance."""
-    wanted = sum(option.flops for option in _best_within(options, region.budget or 0))
-    shares = (0, 1) if trials < 4 else (0, 0.25, 0.5, 0.75, 1)
-    found = dict.fromkeys(_best_within(options, share * wanted) for share in shares)
+    fullest = _best_within(options, region.budget or Work(), region.plain)
+    wanted = total(option.work for option in fullest)
+    shares = (0,) if trials < 4 else (0, 0.25, 0.5, 0.75)
+    smaller = (_best_within(options, wanted * share, region.plain) for share in shares)
+    found = dict.fromkeys([*smaller, fullest])
     return [*dict.fromkeys(_without_harm(taken, region, trials, plan) for taken in found)]
 
 
-def _best_within(options: Sequence[Option], allowance: float) -> Selection:
-    """At most one for each step, taken in the order of their gain for each FLOP."""
+def _best_within(options: Sequence[Option], allowance: Work, plain: Work) -> Selection:
+    """At most one for each step, taken in the order of their gain for their share of ``plain``.
+
+    One pass pays for all of a program's loops with nothing to spare. So a refinement of one waits
+    for a later round, lest it take the last FLOPs that another needs.
+    """
     taken: dict[Collection[Step], Option] = {}
 
-    def change(option: Option) -> tuple[float, int]:
-        before = taken.get(option.covers)
-        gain, flops = (before.gain, before.flops) if before else (0, 0)
-        return option.gain - gain, option.flops - flops
+    def gain(option: Option) -> float:
+        return option.gain - (taken[option.covers].gain if option.covers in taken else 0)
 
-    def rate(option: Option) -> float:
-        gain, flops = change(option)
-        return gain / max(flops, 1)
+    def price(option: Option) -> Work:
+        return option.work - (taken[option.covers].work if option.covers in taken else Work())
 
-    remaining = [*options]
-    while remaining := [o for o in remaining if change(o)[0] > 0 and change(o)[1] <= allowance]:
-        best = max(remaining, key=rate)
-        allowance -= change(best)[1]
-        taken[best.covers] = best
+    def affordable(among: Sequence[Option]) -> list[Option]:
+        return [each for each in among if gain(each) > 0 and price(each).is_within(allowance)]
+
+    def is_refinement(option: Option, rivals: Sequence[Option]) -> bool:
+        if option.covers in taken and gain(option) < _SLIGHT * max(map(gain, rivals)):
+            return True
+        cheaper = (r for r in rivals if r.covers == option.covers and r.work < option.work)
+        return any(gain(rival) >= (1 - _SLIGHT) * gain(option) for rival in cheaper)
+
+    while found := affordable(options):
+        this_round = [option for option in found if not is_refinement(option, found)]
+        # An exchange may hand back one part of the allowance, so none is ruled out for good.
+        while left := affordable(this_round or found):
+            best = max(left, key=lambda each: gain(each) / max(price(each).share_of(plain), _FREE))
+            allowance -= price(best)
+            taken[best.covers] = best
     return tuple(option for option in options if taken.get(option.covers) is option)
 
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import math
 
 from jaxops._lean.cost.peak import estimate
 from jaxops._lean.graph.graph import Graph, Step
 from jaxops._lean.graph.joint import Joint
+from jaxops._lean.graph.work import Work, total
 from jaxops._lean.options import clamps
 from jaxops._lean.plan import Option, Plan, Region
 from jaxops._lean.schedule.order import Fates, Scheduler
@@ -17,9 +19,9 @@ class Variant:
     def __init__(self, joint: Joint, options: tuple[Option, ...], region: Region) -> None:
         self._joint, self._options, self._region = joint, options, region
         self._scheduler = Scheduler(joint, region)
-        self._flops = sum(option.flops for option in options)
-        self.allowance = (region.budget or 0) - self._flops  # This is left for repeats.
-        self._repeating: dict[frozenset[Step], Plan] = {}
+        self._work = total(option.work for option in options)
+        self._left = (region.budget or Work()) - self._work  # This is for repeats.
+        self._repeating: dict[tuple[frozenset[Step], Work], Plan] = {}
         self.plan = functools.cache(self._plan_within)
 
     @classmethod
@@ -33,10 +35,15 @@ class Variant:
     def repeats(self) -> Repeats:
         return Repeats(self._joint, self._region)
 
+    @property
+    def allowance(self) -> float:
+        """The time that repeats may take."""
+        return self._left.at_most(Work(math.inf, self.repeats.most.traffic)).time
+
     @functools.cached_property
     def unscheduled(self) -> Plan:
         """It saves what JAX would."""
-        return self._planned(None, 0)
+        return self._planned(None, Work())
 
     @property
     def quick(self) -> Plan:
@@ -46,13 +53,17 @@ class Variant:
         return self.plan(self.repeats.narrow, None)
 
     def _plan_within(self, boundaries: Boundaries, allowance: float | None) -> Plan:
-        repeated = self.repeats.within(boundaries, allowance)
-        if repeated not in self._repeating:
-            plan = self._planned(self.repeats.fates(repeated), sum(s.flops for s in repeated))
-            self._repeating[repeated] = dataclasses.replace(plan, cut=(boundaries, allowance))
-        return self._repeating[repeated]
+        if allowance is None:
+            key = self.repeats.cheap(boundaries), Work()
+        else:
+            key = self.repeats.within(boundaries, allowance, self._left)
+        if key not in self._repeating:
+            repeated, work = key
+            plan = self._planned(self.repeats.fates(repeated), work)
+            self._repeating[key] = dataclasses.replace(plan, cut=(boundaries, allowance))
+        return self._repeating[key]
 
-    def _planned(self, fates: Fates, flops: int) -> Plan:
+    def _planned(self, fates: Fates, work: Work) -> Plan:
         joint, region = self._joint, self._region
         schedule = self._scheduler.backward(joint.whole_backward, fates)
         forward, (backward, saved, _) = self._scheduler.forward(schedule, fates), schedule
@@ -66,4 +77,4 @@ class Variant:
         freed = {forward.inputs[index] for index in region.stored_only_if_saved}
         saved_bytes = sum(v.bytes for v in saved if v.step is not None or v in freed)
         found = estimate(both, region.target)
-        return Plan(region, joint, self._options, fates, self._flops + flops, saved_bytes, found)
+        return Plan(region, joint, self._options, fates, self._work + work, saved_bytes, found)

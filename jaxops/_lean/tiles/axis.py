@@ -82,7 +82,7 @@ def _is_allowed(tiling: Tiling, area: Area, region: Region, is_wide: bool) -> bo
         return False
     if target.is_partitioned and communicates_twice(tiling.stages):
         return False
-    return tiling.flops <= (region.budget or 0)
+    return tiling.flops <= (region.budget.flops if region.budget else 0)
 
 
 def _beats_its_rival(sized: Sized, target: Target) -> bool:

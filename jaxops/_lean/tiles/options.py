@@ -11,6 +11,7 @@ from jaxops._lean.graph.derivative import Function
 from jaxops._lean.graph.graph import Operation, Step
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.rules import Kind, Rule
+from jaxops._lean.graph.work import Work
 from jaxops._lean.options import clamps
 from jaxops._lean.plan import Option, Region
 from jaxops._lean.tiles.areas import Area, Areas
@@ -73,9 +74,13 @@ class Tiler:
 
     @functools.cached_property
     def around_arrays(self) -> list[Option]:
-        """With a loop around each large array. An op that spends FLOPs has a better reason to."""
-        ops = (option for option in self._others if option.flops and not option.children)
-        taken = {step for option in ops for step in option.covers}
+        """With a loop around each large array."""
+        return self.beside(set())
+
+    def beside(self, steps: set[Step]) -> list[Option]:
+        """With no tiles around these steps. An op that spends FLOPs has a better reason to, too."""
+        ops = (option for option in self._others if option.work and not option.children)
+        taken = steps | {step for option in ops for step in option.covers}
         return self._with_the_rest([*self._options(self._narrow, taken, False, 1)], self._others)
 
     def across_layers(self, fewest_tiles: float) -> list[Option]:
@@ -137,7 +142,7 @@ class Tiler:
         graph = sliced_early(area.graph, area.least, self._region.target.mesh)
         tangents = self._plain.with_tangents
         argnums = tuple(i for i, value in enumerate(graph.inputs) if value in tangents)
-        ops = [o for o in self._others if not o.flops and not o.children and o.covers <= area.own]
+        ops = [o for o in self._others if not o.work and not o.children and o.covers <= area.own]
         joint = Joint(graph, argnums, self._plain.derivatives, ops, clamps.comparing_outputs)
         if any(step.has_effects for step in (*joint.forward.steps, *joint.whole_backward.steps)):
             return None  # A custom rule has one, which must happen once and see whole arrays.
@@ -161,7 +166,7 @@ class Tiler:
             derivative.backward(derivative.differentiable_outputs)
         except _refusals():
             return None
-        described = NAME, tiling.flops, area.largest.bytes, tiling, area.own
+        described = NAME, Work(tiling.flops), area.largest.bytes, tiling, area.own
         return TileOption(step, function, *described, area=area, sized=sized)
 
     def _make_operation(self, tiling: Tiling, size: int) -> tuple[Operation, Function]:

@@ -6,6 +6,7 @@ import pytest
 
 from jaxops._lean import pipeline
 from jaxops._lean.cost.target import Target
+from jaxops._lean.graph.work import Work
 from jaxops._lean.plan import Region
 from jaxops._lean.schedule.order import Scheduler
 from jaxops._lean.search.repeats import Repeats
@@ -26,7 +27,7 @@ def gated(w, v, x):
 def schedules(function, repeat, argnums=(0, 1)):
     """Both passes, if the steps named in ``repeat`` are repeated. None leaves them to JAX."""
     joint = pipeline.differentiate(jax.make_jaxpr(function)(W, W, X), argnums)
-    region = Region(Target(joint.derivatives.mesh), None, joint.flops)
+    region = Region(Target(joint.derivatives.mesh), None, Work(joint.flops))
     steps = [step for step in joint.forward.steps[:-1] if step.name in (repeat or ())]
     fates = None if repeat is None else Repeats(joint, region).fates(steps)
     scheduler = Scheduler(joint, region)

@@ -102,4 +102,4 @@ def test_a_large_tied_head_leaves_the_allowance_to_the_layers(gpu_compiler):
     operands = [ordinary.array(jnp.bfloat16, rows, 2048) for rows in (8192, 128256)]
     with tracing_for("h100", operands, ordinary.array(jnp.int32, 8192)) as placed:
         plan = plan_of(loss, *placed, recompute=1)
-    assert [option.flops for option in tiles_in([plan])] == [0]
+    assert [option.work.flops for option in tiles_in([plan])] == [0]

@@ -1,0 +1,93 @@
+"""A scan in nested loops, as a function that JAX can differentiate."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxops._base import compat
+from jaxops._base.dtypes import standard_promotion
+from jaxops._lean.graph.derivative import Function
+from jaxops._lean.loops.iteration import Iteration
+from jaxops._lean.loops.nest import Nest
+from jaxops._lean.loops.split import Split
+from jaxops.vjp.core.forward_mode import push_forward
+
+
+class NestedScan:
+    """``function`` gives the scan's results. Only a ``Derivative`` may differentiate it.
+
+    Args:
+        differentiable: the positions of the results that have a derivative.
+        read: those of the results that the program reads.
+    """
+
+    def __init__(
+        self, iteration: Iteration, split: Split, differentiable: Sequence[int], read: Sequence[int]
+    ) -> None:
+        self._iteration, self._split, self._differentiable = iteration, split, differentiable
+        self._read = read
+        # The residuals stand for these values of the body: operands, states and the tail's stacks.
+        self._kept = (
+            [*iteration.constants, *iteration.slices],
+            iteration.whole.state,
+            iteration.whole.stacked if split.tail else [],
+        )
+        function = jax.custom_jvp(lambda *operands: self._forward(operands)[0])
+        function.defjvp(self._jvp, symbolic_zeros=True)
+        self.function: Function = function
+
+    @contextlib.contextmanager
+    def _nest(self, operands: Sequence[Any]) -> Iterator[Nest]:
+        context = self._iteration.loop.equation.ctx.manager
+        with context, standard_promotion(), compat.without_scan3():
+            yield Nest(self._iteration, self._split, operands)
+
+    def _forward(self, operands: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
+        with self._nest(operands) as nest:
+            outputs, states, tail = nest.forward(self._read)
+        carries = self._iteration.positions
+        return outputs, [[*operands[: carries.start], *operands[carries.stop :]], states, tail]
+
+    def _jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        outputs, kept = self._forward(operands)
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        residuals, structure = jax.tree.flatten(kept)
+        # A packed mask is a pytree, so a value may be any number of residuals.
+        pairs = (p for each in zip(self._kept, kept, strict=True) for p in zip(*each, strict=True))
+        owners = [value for value, array in pairs for _ in jax.tree.leaves(array)]
+
+        def pullback(residuals: Any, cotangents: Any, **_: Any) -> dict[str, Any]:
+            return self._pullback(jax.tree.unflatten(structure, residuals), cotangents)
+
+        def needs(used: Sequence[bool]) -> list[bool]:
+            iteration = self._iteration
+            reversal = iteration.reversal(tuple(compress(self._differentiable, used)))
+            graphs = iteration.hoisted, reversal.saving, reversal.backward
+            read = {value for graph in graphs for value in graph.inputs}
+            reached = iteration.joint.reached(reversal.given)
+            reached.update(iteration.positions[index] for index in reversal.carried)
+            return [owner in read for owner in owners] + [index in reached for index in moving]
+
+        types = [jax.typeof(output).to_tangent_aval() for output in outputs]
+        named = {str(index): tangents[index] for index in moving}
+        out_types = [types[index] for index in self._differentiable]
+        pushed = push_forward(pullback, residuals, named, out_types, needs)
+        found = dict(zip(self._differentiable, pushed, strict=True))
+        return outputs, [found.get(i, SymbolicZero(type_)) for i, type_ in enumerate(types)]
+
+    def _pullback(self, kept: Sequence[Sequence[Any]], cotangents: Sequence[Any]) -> dict[str, Any]:
+        pairs = zip(self._differentiable, cotangents, strict=True)
+        given = {index: cotangent for index, cotangent in pairs if cotangent is not None}
+        reversal = self._iteration.reversal(tuple(given))
+        operands, states, tail = (
+            dict(zip(values, arrays, strict=True))
+            for values, arrays in zip(self._kept, kept, strict=True)
+        )
+        with self._nest([*map(operands.get, self._iteration.joint.forward.inputs)]) as nest:
+            stacks = [tail[value] for value in reversal.stacked if self._split.tail]
+            found = nest.backward(reversal, [states[v] for v in reversal.state], stacks, given)
+        return {str(index): gradient for index, gradient in found.items()}
