@@ -18,7 +18,7 @@ if __name__ == "__main__":
     allow_missing_gpu()
     for path in options.paths:
         notebook, start = nbformat.read(path, 4), time.perf_counter()
-        NotebookClient(notebook, timeout=900, record_timing=False).execute()
+        NotebookClient(notebook, timeout=1800, record_timing=False).execute()
         print(f"{path.name}: {time.perf_counter() - start:.0f} s", flush=True)
         if options.write:
             nbformat.write(notebook, path)
