@@ -60,7 +60,7 @@ examples: $(DEV)/.ready
 	$(DEV)/bin/python -m examples.haiku_cnn
 
 figures: $(DEV)/.ready
-	for name in reference accuracy quantization memory tiles estimate meshes lean placed_ops transformer_ops gpu speed; do \
+	for name in reference accuracy quantization memory tiles loops estimate meshes lean placed_ops transformer_ops gpu speed; do \
 		$(DEV)/bin/python -m benchmarks.$$name --write || exit 1; \
 	done
 
