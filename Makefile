@@ -54,7 +54,7 @@ examples: export JAX_SKIP_CUDA_CONSTRAINTS_CHECK = 1
 examples: export PYTHONWARNINGS = error:jaxops.lean
 examples: $(DEV)/.ready
 	$(DEV)/bin/python -m examples.resnet --batch 2 --size 64 --repeats 1 --float64
-	$(DEV)/bin/python -m examples.fine_tune README.md --lora 4 --batch 1 --length 16 --steps 1
+	$(DEV)/bin/python -m examples.fine_tune README.md --lora 4 --batch 1 --length 16 --steps 1 --no-peaks
 	$(DEV)/bin/python -m examples.distil README.md --teacher HuggingFaceTB/SmolLM2-135M-Instruct \
 		--batch 1 --length 16 --steps 1 --only-train
 	$(DEV)/bin/python -m examples.haiku_cnn

@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--lora", type=positive, default=0, metavar="RANK", help="train adapters only"
     )
+    parser.add_argument("--no-peaks", action="store_true", help="skip the slow table of peaks")
     options = parse_options(parser)
     data = read_batches(options)
     config, trained, frozen = load(options.model, options.lora)
@@ -61,7 +62,9 @@ def main() -> None:
     # Stock JAX may not fit a whole batch, so the check takes the start of one row.
     batch = next(data)
     check_gradients(make_loss, trained, frozen, *(part[:1, :512] for part in batch))
-    print_peaks({name: make_loss(each) for name, each in VARIANTS.items()}, trained, frozen, *batch)
+    if not options.no_peaks:
+        losses = {name: make_loss(each) for name, each in VARIANTS.items()}
+        print_peaks(losses, trained, frozen, *batch)
     rate = 3e-4 if options.lora else 3e-5
     trained = train(
         make_loss(OURS), trained, frozen, [next(data) for _ in range(options.steps)], rate

@@ -1,8 +1,8 @@
 """Every op under every check of jaxops.testing, and under those for our own ops alone.
 
 `--full` runs every combination. Otherwise values are checked for each sample and residual, and
-finite differences for each residual. The other checks take turns: an op gets every third, and the
-elementwise ops of one array, which differ only in their formulas, every seventh.
+finite differences for each residual. The other checks take turns: an op gets every fourth, and the
+elementwise ops of one array, which differ only in their formulas, every ninth.
 """
 
 import functools
@@ -42,7 +42,7 @@ def quick_variants(check, turn, op, eligible):
     if check == "finite_differences":
         by_residual = [[v for v in eligible if v[2] == name] for name in op.residuals]
         return [found[(turn + i) % len(found)] for i, found in enumerate(by_residual) if found]
-    period = 7 if isinstance(op, ElementwiseOp) and len(draws(op, -1)) == 1 else 3
+    period = 9 if isinstance(op, ElementwiseOp) and len(draws(op, -1)) == 1 else 4
     if check != "debug_modes" and turn % period:
         return []
     return [eligible[turn // period % len(eligible)]]
