@@ -34,7 +34,7 @@ def chain(step, length=LENGTH):
 
 
 with_barriers = pytest.mark.xfail(
-    not CPU_KEEPS_BARRIERS, reason="the loops that stand in for barriers copy", strict=True
+    not CPU_KEEPS_BARRIERS, reason="this JAX's CPU drops optimisation barriers", strict=True
 )
 
 

@@ -14,7 +14,7 @@ from jaxops._lean.graph.derivative import Function
 from jaxops._lean.loops.iteration import Iteration
 from jaxops._lean.loops.nest import Nest
 from jaxops._lean.loops.split import Split
-from jaxops.vjp.core.forward_mode import push_forward
+from jaxops.vjp.core.forward_mode import tangents_of
 
 
 class NestedScan:
@@ -54,7 +54,8 @@ class NestedScan:
 
     def _jvp(self, operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         outputs, kept = self._forward(operands)
-        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+        positions = [*moving]  # JAX's leak checker objects if a rule holds the tracers.
         residuals, structure = jax.tree.flatten(kept)
         # A packed mask is a pytree, so a value may be any number of residuals.
         pairs = (p for each in zip(self._kept, kept, strict=True) for p in zip(*each, strict=True))
@@ -70,14 +71,10 @@ class NestedScan:
             read = {value for graph in graphs for value in graph.inputs}
             reached = iteration.joint.reached(reversal.given)
             reached.update(iteration.positions[index] for index in reversal.carried)
-            return [owner in read for owner in owners] + [index in reached for index in moving]
+            return [owner in read for owner in owners] + [index in reached for index in positions]
 
-        types = [jax.typeof(output).to_tangent_aval() for output in outputs]
-        named = {str(index): tangents[index] for index in moving}
-        out_types = [types[index] for index in self._differentiable]
-        pushed = push_forward(pullback, residuals, named, out_types, needs)
-        found = dict(zip(self._differentiable, pushed, strict=True))
-        return outputs, [found.get(i, SymbolicZero(type_)) for i, type_ in enumerate(types)]
+        pushed = tangents_of(outputs, self._differentiable, pullback, residuals, moving, needs)
+        return outputs, pushed
 
     def _pullback(self, kept: Sequence[Sequence[Any]], cotangents: Sequence[Any]) -> dict[str, Any]:
         pairs = zip(self._differentiable, cotangents, strict=True)

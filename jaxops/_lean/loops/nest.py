@@ -19,10 +19,18 @@ from jaxops._lean.graph.graph import Graph, Value
 from jaxops._lean.graph.jaxprs import evaluate
 from jaxops._lean.loops.iteration import Iteration, Reversal
 from jaxops._lean.loops.split import Split
+from jaxops.vjp.core.forward_mode import zeros_of
 
 Arrays = list[Any]
 # This takes the number of steps before it, a carry and a slice, as the body of a scan does.
 Body = Callable[[Array, Any, Any], tuple[Any, Any]]
+
+
+class Results(NamedTuple):
+    """What the forward pass carries. The stacks are by their position among the scan's results."""
+
+    carries: Arrays
+    stacks: dict[int, Any]
 
 
 class Totals(NamedTuple):
@@ -50,32 +58,27 @@ class Nest:
         Of the stacked results, only those at the positions that are ``read`` are filled.
         """
         iteration, split, count = self._iteration, self._split, len(self._iteration.carries)
-        empty = [_empty(value.aval) for value in self._loop.outputs[count:]]
-        filled = [index for index in range(count, count + len(empty)) if index in read]
+        empty = {i: _empty(v.aval) for i, v in enumerate(self._loop.outputs[count:], count)}
 
-        def step(graph: Graph, time: Array, results: Arrays, _: None) -> tuple[Arrays, Arrays]:
-            found = self._evaluate(graph, time, iteration.carries, results[:count])
-            pairs = zip(results[count:], filled, strict=True)
-            stacks = [self._written(stack, found[index], time) for stack, index in pairs]
-            return [*found[:count], *stacks], found[len(self._loop.outputs) :]
+        def step(graph: Graph, time: Array, results: Results, _: None) -> tuple[Results, Arrays]:
+            found = self._evaluate(graph, time, iteration.carries, results.carries)
+            stacks = {i: self._written(old, found[i], time) for i, old in results.stacks.items()}
+            return Results(found[:count], stacks), found[len(self._loop.outputs) :]
 
-        def segment(time: Array, results: Arrays, _: None) -> tuple[Arrays, Arrays]:
-            state = dict(zip(iteration.carries, results, strict=False))
+        def segment(time: Array, results: Results, _: None) -> tuple[Results, Arrays]:
+            state = dict(zip(iteration.carries, results.carries, strict=True))
             plain = functools.partial(step, iteration.forward)
             results, _ = self._steps(plain, time, results, math.prod(split.lengths[1:]))
             return results, [state[value] for value in iteration.whole.state]
 
-        results = [self._operands[value] for value in iteration.carries]
-        results += (empty[index - count] for index in filled)
+        start = [self._operands[value] for value in iteration.carries]
+        results = Results(start, {index: empty[index] for index in empty if index in read})
         results, states = _segments(segment, jnp.int32(0), results, split.lengths)
         tail: Arrays = []
         if split.tail:
             saving = functools.partial(step, iteration.forward_and_saving)
             results, tail = _scan(saving, jnp.int32(split.nested), results, split.tail)
-        outputs = [*results[:count], *empty]
-        for index, stack in zip(filled, results[count:], strict=True):
-            outputs[index] = stack
-        return outputs, states, tail
+        return [*results.carries, *(empty | results.stacks).values()], states, tail
 
     def backward(
         self, reversal: Reversal, states: Arrays, tail: Arrays, cotangents: Mapping[int, Any]
@@ -85,12 +88,14 @@ class Nest:
 
         def start(index: int) -> Any:
             is_given = index in cotangents
-            return cotangents[index] if is_given else _zeros(loop.outputs[index].aval.to_ct_aval())
+            return (
+                cotangents[index] if is_given else zeros_of(loop.outputs[index].aval.to_ct_aval())
+            )
 
         others = (index for index in reversal.argnums if index not in positions)
         totals = Totals(
             {index: start(index) for index in reversal.carried},
-            {index: _zeros(loop.inputs[index].aval.to_ct_aval()) for index in others},
+            {index: zeros_of(loop.inputs[index].aval.to_ct_aval()) for index in others},
         )
         step = functools.partial(self._step_back, reversal, cotangents)
         if split.tail:
@@ -144,7 +149,9 @@ class Nest:
         results = self._evaluate(reversal.backward, time, values, [*residuals, *given])
         found = dict(zip(reversal.argnums, results, strict=True))
         cotangents = {
-            index: found[positions[index]] if positions[index] in found else _zeros(jax.typeof(old))
+            index: found[positions[index]]
+            if positions[index] in found
+            else zeros_of(jax.typeof(old))
             for index, old in carried.items()
         }
         gradients = {
@@ -220,13 +227,9 @@ def _scan(
     return carry, stacks
 
 
-def _zeros(aval: Any) -> Any:
-    return ad.instantiate_zeros(ad.Zero(aval))
-
-
 def _empty(aval: Any) -> Any:
     """The zero of a key has another type, so a mask lends its sharding to some key instead."""
     if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
-        return _zeros(aval)
+        return zeros_of(aval)
     blank = lax.full((), 0, aval.dtype)
-    return jnp.where(_zeros(aval.update(dtype=jnp.dtype(bool))), blank, blank)
+    return jnp.where(zeros_of(aval.update(dtype=jnp.dtype(bool))), blank, blank)

@@ -7,9 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
-from jax.interpreters import ad
 
 from jaxops._lean.graph.derivative import Function
 from jaxops._lean.graph.graph import Graph, pruned
@@ -17,7 +15,7 @@ from jaxops._lean.graph.jaxprs import evaluate
 from jaxops._lean.tiles import loops
 from jaxops._lean.tiles.passes import Tiling
 from jaxops._lean.tiles.stages import Stages
-from jaxops.vjp.core.forward_mode import jvp_without_zeros, push_forward
+from jaxops.vjp.core.forward_mode import jvp_without_zeros, tangents_of, zeros_of
 
 
 class Tiled:
@@ -58,7 +56,7 @@ class Tiled:
             found = evaluate(both, *operands)
             return [*found[:count], *map(lax.convert_element_type, found[count:], types)]
 
-        one = ad.instantiate_zeros(ad.Zero(both.inputs[-1].aval)) + 1
+        one = zeros_of(both.inputs[-1].aval) + 1
         program = jax.make_jaxpr(tiled)(*operands, one)
         types = [aval.dtype for aval in program.out_avals[count:]]
         return _with_derivative_of(whole, jaxpr_as_fun(program))(*operands, one)
@@ -67,7 +65,6 @@ class Tiled:
         joint, loss = self._joint, self._tiling.loss
         outputs, kept = self._forward(operands)
         differentiable = joint.differentiable_outputs
-        types = [jax.typeof(output).to_tangent_aval() for output in outputs]
         counts = len(operands), len(kept)  # JAX's leak checker objects if a rule holds the tracers.
 
         def needs(used: Sequence[bool]) -> list[bool]:
@@ -80,13 +77,9 @@ class Tiled:
                 + [index in reached for index in joint.argnums]
             )
 
-        pushed: list[Any] = []
-        if differentiable:
-            named = {str(index): tangents[index] for index in joint.argnums}
-            out_types = [types[index] for index in differentiable]
-            pushed = push_forward(self._pullback, [*operands, *kept], named, out_types, needs)
-        found = dict(zip(differentiable, pushed, strict=True))
-        return outputs, [found.get(i, SymbolicZero(type_)) for i, type_ in enumerate(types)]
+        moving, residuals = {i: tangents[i] for i in joint.argnums}, [*operands, *kept]
+        pushed = tangents_of(outputs, differentiable, self._pullback, residuals, moving, needs)
+        return outputs, pushed
 
     def _pullback(
         self, residuals: Sequence[Any], cotangents: Sequence[Any], **_: Any

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
-from jax.interpreters import ad
 
 from jaxops._base import compat
 from jaxops._base.dtypes import standard_promotion
@@ -22,6 +21,7 @@ from jaxops._lean.tiles.stages import Loop, Stages
 from jaxops._lean.tiles.steps import Held, RunStep, run_step, run_steps
 from jaxops._lean.tiles.tile import Tile, as_runs
 from jaxops._lean.tiles.ways import Part, Place, Ways
+from jaxops.vjp.core.forward_mode import zeros_of
 
 _COMBINE: dict[Total, Callable[..., Array]] = {
     Total.SUM: lax.add,
@@ -105,7 +105,7 @@ def _zero_after(arrays: Sequence[Any]) -> tuple[Array, list[Any]]:
 def _empty(value: Value, part: Part, of_tile: Any, zero: Array) -> Array:
     """What the loop's result starts as."""
     aval = of_tile.update(shape=value.shape) if isinstance(part, Place) else of_tile
-    empty = ad.instantiate_zeros(ad.Zero(aval.update(weak_type=False)))
+    empty = zeros_of(aval.update(weak_type=False))
     if not value.has_dtype(jax.dtypes.prng_key):
         empty += zero.astype(aval.dtype)
     if part in (Total.MAX, Total.MIN):

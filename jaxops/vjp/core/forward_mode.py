@@ -89,6 +89,28 @@ def push_forward(
     return _pushforward_p.bind(*residuals, *tangents.values(), **settings, needs=needs)
 
 
+def tangents_of(
+    outputs: Sequence[Any],
+    differentiable: Sequence[int],
+    pullback: Pullback,
+    residuals: Sequence[Any],
+    tangents: Mapping[int, Any],
+    needs: Needs,
+) -> list[Any]:
+    """``push_forward`` by position. Outputs that are not ``differentiable`` get no array."""
+    types = [jax.typeof(output).to_tangent_aval() for output in outputs]
+    named = {str(index): tangent for index, tangent in tangents.items()}
+    out_types = [types[index] for index in differentiable]
+    pushed = push_forward(pullback, residuals, named, out_types, needs) if differentiable else []
+    found = dict(zip(differentiable, pushed, strict=True))
+    return [found.get(index, SymbolicZero(type_)) for index, type_ in enumerate(types)]
+
+
+def zeros_of(aval: Any) -> Any:
+    """They have its sharding, and vary along the same mesh axes."""
+    return ad.instantiate_zeros(ad.Zero(aval))
+
+
 def _split(operands: Sequence[Any], names: Sequence[str]) -> tuple[Sequence[Any], Sequence[Any]]:
     """The primitive's operands are the residuals, then one tangent for each of ``names``."""
     count = len(operands) - len(names)
@@ -114,7 +136,7 @@ def _evaluate(
     residuals, tangents = _split(operands, names)
     linear = functools.partial(_gradients, pullback, names, residuals, forward_mode=True)
     # A rule is linear in its cotangents, but need not be written so that JAX can see it.
-    gradients, transpose = jax.vjp(linear, [ad.instantiate_zeros(ad.Zero(t)) for t in out_types])
+    gradients, transpose = jax.vjp(linear, [*map(zeros_of, out_types)])
     return transpose({n: t for n, t in zip(names, tangents, strict=True) if n in gradients})[0]
 
 
