@@ -32,7 +32,7 @@ def test_pages_run(page, request):
     text, names = page.read_text("utf-8"), dict(NAMES)
     if re.search(r"from jaxops import (nnx|linen)", text):
         pytest.importorskip("flax")
-    if 'target="h100")' in text:
+    if re.search(r'target="\w+"\)', text):
         request.getfixturevalue("gpu_compiler")
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)

@@ -50,7 +50,7 @@ def passes(
         return True
     is_first_try = kernel not in _failures
     if is_first_try:
-        if (failure := _failure(trial, card, dtype)) is None:
+        if (failure := failure_of(trial, card, dtype)) is None:
             _passed.add((kernel, form))
             return True
         _failures[kernel] = failure
@@ -79,7 +79,8 @@ def count_wrong(got: Any, expected: Any, dtype: Any, noise: float) -> Array:
     return jax.tree.reduce(jnp.add, jax.tree.map(count, got, expected))
 
 
-def _failure(trial: Callable[[], Trial], card: Any, dtype: Any) -> str | None:
+def failure_of(trial: Callable[[], Trial], card: Any, dtype: Any) -> str | None:
+    """What went wrong in a run on ``card``, if anything did."""
     # JAX keeps the caller's trace, mesh and scopes by thread, so a new thread is free of them.
     with ThreadPoolExecutor(1) as pool:
         outcome = pool.submit(_run, trial, card, dtype, jax.enable_x64.value)

@@ -12,6 +12,7 @@ from jaxops._lean.graph.graph import Operation, Step, Value
 from jaxops._lean.graph.jaxprs import carries
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.rules import Kind, Rule, iterations
+from jaxops._lean.graph.work import Work, total
 from jaxops._lean.loops.options import loop_options
 from jaxops._lean.plan import Option, Plan, Region
 from jaxops._lean.search.obstacles import activations
@@ -21,7 +22,8 @@ Planner = Callable[[Joint, Region], list[Plan]]
 
 def body_options(plain: Joint, region: Region, planner: Planner) -> Iterator[Option]:
     from_data = activations(plain.graph, region)
-    known: dict[Hashable, list[list[Plan]]] = {}  # Calls of one jitted block share their plans.
+    # Calls of one jitted block share their plans.
+    known: dict[Hashable, tuple[list[list[Plan]], list[Plan]]] = {}
     for step in plain.graph.steps:
         if not step.rule.plans_bodies or step.is_in_our_op:
             continue
@@ -34,8 +36,9 @@ def body_options(plain: Joint, region: Region, planner: Planner) -> Iterator[Opt
             find = functools.partial(_frontiers, step, plain, region, argnums, freed, planner)
             with preferring(chosen):
                 known[key] = as_if_inside(step, find)
-        yield from _options(step, known[key], key)
-        yield from loop_options(step, known[key][0], plain, region, key)
+        frontiers, for_the_host = known[key]
+        yield from _options(step, frontiers, key)
+        yield from loop_options(step, [*frontiers[0], *for_the_host], plain, region, key)
 
 
 def _argnums(step: Step, with_tangents: set[Value]) -> tuple[int, ...]:
@@ -59,17 +62,29 @@ def _frontiers(
     argnums: tuple[int, ...],
     freed: frozenset[int],
     planner: Planner,
-) -> list[list[Plan]]:
-    """One for each body. Any of them may spend the whole allowance, and the parent chooses."""
+) -> tuple[list[list[Plan]], list[Plan]]:
+    """One for each body. Any of them may spend the whole allowance, and the parent chooses.
+
+    A loop whose stacks may be on the host also gets the plans that need least while a step runs.
+    """
     target, count = region.target, max(iterations(step.equation), 1)
     if step.rule.is_per_shard:
-        target = dataclasses.replace(target, mesh=jax.sharding.get_abstract_mesh())
+        target = target.per_shard(jax.sharding.get_abstract_mesh())
     budget = None if region.budget is None else region.budget / count
+    if budget is not None and region.has_goal and step.name == "scan":
+        # A few of the steps may take a plan that is too costly for all.
+        budget = max(budget, total(each.work for each in step.bodies[0].steps))
     policy = region.policy
     if step.rule.is_checkpoint:
         policy = step.params["policy"] or jax.checkpoint_policies.nothing_saveable
-    inner = Region(target, budget, region.plain, region.levels, count, freed, policy)
-    return [planner(Joint(body, argnums, outer.derivatives), inner) for body in step.bodies]
+    # XLA has failed to compile copies in loops within loops, so only the outermost has any.
+    offload = region.offload if step.rule.is_call and policy is None else Work()
+    inner = Region(target, budget, region.plain, region.levels, count, freed, policy, offload)
+    joints = [Joint(body, argnums, outer.derivatives) for body in step.bodies]
+    frontiers = [planner(joint, inner) for joint in joints]
+    if not (step.rule.is_loop and region.offload):
+        return frontiers, []
+    return frontiers, planner(joints[0], dataclasses.replace(inner, is_offloaded=True))[1:]
 
 
 def _options(step: Step, frontiers: Sequence[list[Plan]], alike: Hashable) -> Iterator[Option]:

@@ -1,6 +1,7 @@
 """The planner's stages in order: a jaxpr, its graph, the options, the candidates, one plan."""
 
 import dataclasses
+import math
 from typing import Any
 
 from jaxops._lean.bodies import body_options
@@ -12,7 +13,8 @@ from jaxops._lean.graph.sharding import laid_out, mesh_in
 from jaxops._lean.graph.work import Work, total
 from jaxops._lean.loops.options import LoopOption
 from jaxops._lean.options.replacements import matches
-from jaxops._lean.plan import NEARLY_WHOLE, PASSES_IN_A_STEP, Plan, Region
+from jaxops._lean.plan import NEARLY_WHOLE, PASSES_IN_A_STEP, Plan, Region, Request
+from jaxops._lean.search.budget import Allowance, best_of, within_memory
 from jaxops._lean.search.frontier import candidates, frontier, ranked
 from jaxops._lean.search.larger_tiles import with_larger_tiles
 from jaxops._lean.tiles.options import Tiler
@@ -29,15 +31,30 @@ def differentiate(jaxpr: Any, argnums: tuple[int, ...]) -> Joint | None:
     return plain if plain.differentiable_outputs else None
 
 
-def plan_for(plain: Joint, recompute: float) -> Plan:
-    """The lowest peak that the allowance is worth."""
+def plan_for(plain: Joint, request: Request) -> Plan:
+    """The least work that fits the memory, or else the lowest peak that the allowance is worth."""
+    target = Target.current(plain.derivatives.mesh)
     forward = total(step.work for step in plain.graph.steps)
     whole = Work(plain.flops, PASSES_IN_A_STEP * forward.traffic)
-    levels = max(int(PASSES_IN_A_STEP * recompute / NEARLY_WHOLE), 1)
-    target = Target.current(plain.derivatives.mesh)
-    region = Region(target, whole * recompute if recompute else None, whole, levels)
-    (plan,) = plans_of(plain, region)
-    return plan
+
+    def plan_within(allowance: Allowance, memory: float | None) -> Plan:
+        repeats, waiting, host, finer = allowance
+        region = Region(
+            dataclasses.replace(target, finer_tiles=finer),
+            whole * repeats if repeats else None,
+            whole,
+            levels=max(int(PASSES_IN_A_STEP * repeats / NEARLY_WHOLE), 1),
+            offload=Work(waiting=waiting * max(whole.time, 1), host=host) if host else Work(),
+            # With no allowance there is no work to save, so the lowest peak is best.
+            memory=memory if repeats or host else None,
+        )
+        (plan,) = plans_of(plain, region)
+        return plan
+
+    if request.memory is not None:
+        return within_memory(request, plan_within)
+    host = request.offload if target.link else 0
+    return plan_within(Allowance(request.recompute or 0, math.inf, host), None)
 
 
 def plans_of(plain: Joint, region: Region) -> list[Plan]:
@@ -54,7 +71,13 @@ def plans_of(plain: Joint, region: Region) -> list[Plan]:
     wanted = region.target.worth_wide_tiles * min(plan.peak for plan in plans)
     if wide := tiler.across_layers(fewest_tiles=plans[0].peak / max(wanted, 1)):
         plans += (plan for plan in candidates(plain, wide, region) if plan.peak <= wanted)
+    # With the saved values on the host, the peak is what one layer works on.
+    is_wanted = region.is_offloaded or (region.offload and not best_of(plans, region.memory or 0))
+    if is_wanted and (between := tiler.between_kernels()):
+        plans += candidates(plain, between, region)[1:]
     kept = frontier(ranked(plans))[0 if region.iterations else -1 :]
+    if region.memory is not None and (fastest := best_of(plans[1:], region.memory)):
+        kept = [fastest]
     found = (with_larger_tiles(plan, plain, tiler) for plan in kept)
     blockers = tiler.blockers
     return [dataclasses.replace(plan, blockers=blockers) for plan in found]

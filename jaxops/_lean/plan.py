@@ -23,11 +23,17 @@ class Request:
     """What a call of ``lean`` asks for.
 
     Attributes:
-        recompute: the share of the step's work that may be spent again.
+        recompute: the share of the step's work that may be spent again. None is no limit.
+        memory: the bytes within which the peak should be. With None it is as low as is worthwhile.
+        offload: the bytes that may wait on the host.
+        is_strict: whether it is an error if no plan is within ``memory``.
         preferences: those of the ``options`` around the place where it was traced.
     """
 
-    recompute: float
+    recompute: float | None
+    memory: float | None = None
+    offload: float = 0
+    is_strict: bool = True
     preferences: options.Preferences = field(default_factory=options.preferences)
 
 
@@ -42,6 +48,9 @@ class Region:
         iterations: how many times its residuals are stacked. It is 0 for the whole function.
         stored_only_if_saved: the positions of the inputs that are otherwise freed.
         policy: that of the ``jax.checkpoint`` whose body it is.
+        offload: the host memory that it may pin, and the time that it may wait for copies.
+        memory: for the whole function, a peak that is low enough.
+        is_offloaded: whether the loop keeps its residuals off the device.
     """
 
     target: Target
@@ -51,6 +60,18 @@ class Region:
     iterations: int = 0
     stored_only_if_saved: frozenset[int] = frozenset()
     policy: Callable[..., Any] | None = None
+    offload: Work = field(default_factory=Work)
+    memory: float | None = None
+    is_offloaded: bool = False
+
+    @property
+    def has_goal(self) -> bool:
+        """Whether it has work to spend, and should spend only what ``memory`` needs."""
+        return self.memory is not None and self.budget is not None
+
+    @property
+    def allowance(self) -> Work:
+        return (self.budget or Work()) + self.offload
 
     def is_saved_by_policy(self, step: Step) -> bool:
         if self.policy is None:
@@ -66,6 +87,7 @@ class Fate(enum.Enum):
 
     SAVE = enum.auto()
     PACK = enum.auto()  # It is a mask, and is saved as bits.
+    OFFLOAD = enum.auto()  # It waits on the host.
     REPEAT = enum.auto()
 
 
@@ -92,6 +114,10 @@ class Option(Substitute):
     def must_gain(self) -> bool:
         """Whether it takes time, and so stays only if it lowers the peak."""
         return bool(self.work)
+
+    @property
+    def tile_bytes(self) -> float:
+        return max((child.tile_bytes for child in self.children), default=0)
 
     @property
     def replaces(self) -> Step:
@@ -130,7 +156,24 @@ class Plan:
     @property
     def peak(self) -> int:
         """A loop also holds what its other iterations saved."""
-        return self.estimate.peak + max(self.region.iterations - 1, 0) * self.saved_bytes
+        others = 0 if self.region.is_offloaded else max(self.region.iterations - 1, 0)
+        return self.estimate.peak + others * self.saved_bytes
+
+    @property
+    def expected(self) -> int:
+        """The peak that a budget is held to."""
+        return max(self.peak, self.estimate.at_the_end)
+
+    @property
+    def ceiling(self) -> float:
+        """With room for the estimate's error, which is largest in a loop over tiles."""
+        doubt = self.estimate.doubt + self.region.target.doubt_in_a_tile * self.tile_bytes
+        return max(self.peak + doubt, self.estimate.at_the_end)
+
+    @property
+    def tile_bytes(self) -> float:
+        """What the arrays of its largest tile need."""
+        return max((option.tile_bytes for option in self.options), default=0)
 
     @property
     def score(self) -> float:

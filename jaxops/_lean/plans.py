@@ -20,15 +20,25 @@ _heard: dict[int, dict[Any, Plan]] = {}
 _listener_numbers = itertools.count()
 
 
-@contextlib.contextmanager
-def listening() -> Iterator[dict[Any, Plan]]:
-    """Gives the plans of the functions that are differentiated in this scope, by their jaxprs."""
-    number = next(_listener_numbers)
-    try:
-        with _listener(number):
-            yield _heard.setdefault(number, {})
-    finally:
-        del _heard[number]
+class Listener:
+    """Gathers the ``plans`` of the functions that are differentiated in its scopes, by jaxpr."""
+
+    def __init__(self) -> None:
+        self.plans: dict[Any, Plan] = {}
+        self._number = next(_listener_numbers)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[dict[Any, Plan]]:
+        _heard[self._number] = self.plans
+        try:
+            with _listener(self._number):
+                yield self.plans
+        finally:
+            del _heard[self._number]
+
+
+def listening() -> contextlib.AbstractContextManager[dict[Any, Plan]]:
+    return Listener().listening()
 
 
 def find(jaxpr: Any, argnums: tuple[int, ...], request: Request, is_eager: bool) -> Plan | None:
@@ -45,7 +55,7 @@ def _plan(jaxpr: Any, argnums: tuple[int, ...], request: Request, is_eager: bool
     if (plain := pipeline.differentiate(jaxpr, argnums)) is None:
         return None
     if not is_eager:
-        return pipeline.plan_for(plain, request.recompute)
+        return pipeline.plan_for(plain, request)
     # Outside jit each call traces the function anew, since what it closes over may have changed.
     return _eager_plan(_Program(plain.fingerprint, plain), request)
 
@@ -58,7 +68,7 @@ class _Program:
 
 @compat.cache(max_size=8)
 def _eager_plan(program: _Program, request: Request) -> Plan:
-    return pipeline.plan_for(program.plain, request.recompute)
+    return pipeline.plan_for(program.plain, request)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from jax.interpreters import batching, mlir, partial_eval
 
 from jaxops._base import compat
 from jaxops._base.options import preferring
-from jaxops._lean import plans
+from jaxops._lean import guards, plans
 from jaxops._lean.emit.derivative import planned_call
 from jaxops._lean.plan import Request
 
@@ -52,6 +52,8 @@ def _differentiate(trace: Any, operands: Sequence[Array], jaxpr: Any, request: R
     with preferring(request.preferences):
         with set_current_trace(trace.parent_trace):
             plan = plans.find(jaxpr, argnums, request, is_eager)
+            if plan is not None:
+                guards.check(plan, request)
         with set_current_trace(trace):
             if plan is None:
                 return jaxpr_as_fun(jaxpr)(*operands)

@@ -21,6 +21,10 @@ from jaxops._report.cards import GPUS
 
 TARGETS = ("cpu", *GPUS)
 _SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
+_SHARE_SETTINGS, _DEFAULT_SHARE = (
+    ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"),
+    "0.75",
+)
 
 
 def _plugin() -> str | None:
@@ -80,6 +84,26 @@ def memory_bytes(target: str | None) -> int | None:
     if target is not None:
         return GPUS[target].memory_bytes if target in GPUS else None
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def allocatable_bytes(target: str | None) -> int | None:
+    """On a named card JAX takes a share, as it would in this process. A CPU has the machine's."""
+    if target in GPUS:
+        share = next(filter(None, map(os.environ.get, _SHARE_SETTINGS)), _DEFAULT_SHARE)
+        return int(min(float(share), 1) * GPUS[target].memory_bytes)
+    if (target or jax.default_backend()) == "cpu" and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return memory_bytes(target)
+
+
+def shard_shape(leaf: Any) -> tuple[int, ...]:
+    sharding, shape = named_sharding(leaf), getattr(leaf, "shape", ())
+    return sharding.shard_shape(shape) if sharding else shape
+
+
+def bytes_per_device(tree: Any) -> int:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(math.prod(shard_shape(leaf)) * compat.itemsize(leaf.dtype) for leaf in arrays)
 
 
 def named_sharding(leaf: Any) -> jax.NamedSharding | None:
@@ -171,6 +195,12 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
     """The memory that a program needs besides its arguments and results."""
     analysis: Any = compiled.memory_analysis()
     return analysis.temp_size_in_bytes
+
+
+def host_bytes(compiled: jax.stages.Compiled) -> int:
+    """The pinned host memory that it needs for each device."""
+    analysis: Any = compiled.memory_analysis()
+    return analysis.host_temp_size_in_bytes
 
 
 def saved_bytes(function: Callable[..., Any], *args: Any) -> int:

@@ -1,26 +1,11 @@
-"""Sizes as text, and tables and bars for a terminal, a notebook and a plot."""
+"""Tables and bars for a terminal, a notebook and a plot."""
 
 import html
 from collections.abc import Mapping
 from typing import Any
 
 from jaxops._base.extras import import_extra
-
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
-
-
-def unit_of(size: float) -> tuple[str, int]:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return _UNITS[power], 1024**power
-
-
-def size_text(size: float) -> str:
-    name, scale = unit_of(size)
-    return f"{size / scale:.{1 if scale > 1 else 0}f} {name}"
-
-
-def type_text(dtype: Any, shape: tuple[int, ...]) -> str:
-    return f"{dtype}[{','.join(map(str, shape))}]"
+from jaxops._base.sizes import unit_of
 
 
 class Shown:

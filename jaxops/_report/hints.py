@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from jaxops._base import compat
 from jaxops._base.shapes import Shape
+from jaxops._base.sites import KEEP_BITS, LEANER, Site
 from jaxops._lean.graph.graph import Graph, Step, Value, readers
 from jaxops._lean.graph.jaxprs import from_jaxpr
 from jaxops._lean.graph.rules import Kind, iterations
-from jaxops._report.sites import KEEP_BITS, LEANER, Site
 
 _IN_A_SOFTMAX = {
     *("add", "sub", "mul", "div", "neg", "max", "exp", "log", "tanh", "select_n"),

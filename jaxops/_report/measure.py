@@ -1,75 +1,79 @@
-"""Compiles a gradient step, as it is or under ``lean``, and gathers its report."""
+"""Compiles a step, and gathers its report and those of its remedies."""
 
-import contextlib
 import dataclasses
-import functools
-import sys
-import threading
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxops._base import compat
+from jaxops._base.sizes import limit_text
 from jaxops._lean.api import lean
 from jaxops._lean.graph.rules import product_flops
-from jaxops._lean.plans import listening
-from jaxops._report import compiler, cudnn
+from jaxops._lean.guards import OverBudgetError, over_the_cap
+from jaxops._lean.plan import Plan
+from jaxops._report import compiler
 from jaxops._report.flops import count_flops
 from jaxops._report.plan import summarise
 from jaxops._report.results import Report, variable_name
-from jaxops._report.saved import saved_arrays
 from jaxops._report.step import GradientStep
+from jaxops._report.traced import TracedStep, announcing
 from jaxops._report.traffic import traffic
 
 _ESTIMATE = "An estimate, compiled without that card and so without its autotuning."
 _PER_DEVICE = "The peak and the totals are for each of {} devices. The saved arrays are whole."
 _CUDNN = "cuDNN's attention is an estimate: a stand-in holds its arrays, but not its workspace."
 _UNCOUNTED = "The FLOPs count the body of a while loop, or of a scan under shard_map, only once."
-_REMEDIES = (0, 0.05, 0.15, 1 / 3)
-_SECONDS_IN_SILENCE = 2.0
+_BUDGETS = 3  # Remedies try this many, evenly spaced from lean's own peak to its lowest.
+_ANY_HOST = 2**50
 
 
-def measure(step: GradientStep) -> Report:
-    has_card = step.target is None and jax.default_backend() == "gpu"
-    with (
-        compiler.tracing_for(step.target, *step.arguments()) as (trained, others),
-        contextlib.nullcontext() if has_card else cudnn.assumed(),
-    ):
-        mesh = compiler.mesh_in((trained, others))
-        if mesh is not None and step.target is None:
-            compiler.check_is_concrete(step.owner, mesh)
-        arrays, parameters = saved_arrays(lambda *args: step.loss(*args)[0], trained, others)
-        # An optimiser needs each gradient where its parameter is.
-        placed = None if mesh is None else (None, jax.tree.map(compiler.named_sharding, trained))
-        gradient = jax.jit(jax.value_and_grad(step.loss, has_aux=True), out_shardings=placed)
-        with listening() as plans:
-            traced = gradient.trace(trained, others)
-        lowered, stood_in = (
-            (traced.lower(), False) if has_card else cudnn.lower_with_stand_in(traced)
-        )
-        compiled = compiler.compile_for(step.target, lowered)
-    flops, complete = (None, True) if stood_in else count_flops(compiled, traced.jaxpr, step.target)
-    target, devices = step.target or jax.default_backend(), 1 if mesh is None else mesh.size
+def measure(traced: TracedStep, also_undonated: bool = False) -> Report:
+    step, compiled = traced.step, traced.compile()
+    program, stood_in = traced.program, traced.stood_in
+    flops, complete = (
+        (None, True) if stood_in else count_flops(compiled, program.jaxpr, step.target)
+    )
+    target, devices = step.target or jax.default_backend(), traced.mesh.size if traced.mesh else 1
+    host = compiler.host_bytes(compiled)
     caveats = {
         _ESTIMATE: step.target not in (None, "cpu"),
         _PER_DEVICE.format(devices): devices > 1,
         _CUDNN: stood_in,
         _UNCOUNTED: not complete,
+        over_the_cap(host): True,
     }
+    undonated = traced.compile(donates=False) if step.optimizer and also_undonated else None
     return Report(
         step.name,
         target,
         compiler.peak_bytes(compiled),
         compiler.total_bytes(compiled),
         flops,
-        arrays,
-        parameters,
-        tuple(text for text, applies in caveats.items() if applies),
-        live_product_flops(traced),
-        None if target in ("cpu", "tpu") else _moved_bytes(compiled),
-        summarise(plans.values()),
-        lambda: _remedies(step),
+        *traced.saved(),
+        caveats=tuple(text for text, applies in caveats.items() if text and applies),
+        product_flops=live_product_flops(program),
+        moved_bytes=None if target in ("cpu", "tpu") else _moved_bytes(compiled),
+        plan=summarise(traced.plans),
+        host_bytes=host,
+        breakdown=_breakdown(traced, compiled) if step.optimizer else None,
+        undonated_bytes=compiler.total_bytes(undonated) if undonated else None,
+        _lean_variants=lambda: _remedies(step),
     )
+
+
+def _breakdown(traced: TracedStep, compiled: jax.stages.Compiled) -> dict[str, int]:
+    """The gradients are temporary, and XLA may apply each before it makes the next."""
+    parameters, state = map(compiler.bytes_per_device, (traced.trained, traced.state))
+    peak = compiler.peak_bytes(compiled)
+    return {
+        "parameters": parameters,
+        "optimiser state": state,
+        "gradients": min(parameters, peak),
+        "activations": max(peak - parameters, 0),
+        "other arguments and results": compiler.total_bytes(compiled) - peak - parameters - state,
+    }
 
 
 def live_product_flops(traced: Any) -> int:
@@ -84,31 +88,42 @@ def _moved_bytes(compiled: jax.stages.Compiled) -> int | None:
         return None
 
 
-def lean_line(step: GradientStep, recompute: float) -> str:
-    """What the user would write."""
-    share = {1 / 3: "1/3", 2 / 3: "2/3"}.get(recompute, f"{recompute:g}")
-    return f"jaxops.lean({variable_name(step.name)}" + (
-        f", recompute={share})" if recompute else ")"
-    )
-
-
-def measure_lean(step: GradientStep, recompute: float, progress: str) -> Report:
-    """If the compile is slow, this says what it is waiting for."""
-    line = lean_line(step, recompute)
-    announce = functools.partial(
-        print, f"Compiling {line}, {progress}", file=sys.stderr, flush=True
-    )
-    timer = threading.Timer(_SECONDS_IN_SILENCE, announce)
-    timer.start()
-    try:
-        found = measure(dataclasses.replace(step, fn=lean(step.fn, recompute=recompute)))
-    finally:
-        timer.cancel()
-    return dataclasses.replace(found, name=line)
-
-
 def _remedies(step: GradientStep) -> dict[str, Report]:
-    return {
-        lean_line(step, share): measure_lean(step, share, f"{number} of {len(_REMEDIES)}")
-        for number, share in enumerate(_REMEDIES, 1)
-    }
+    """By the line that the user would write. Each needs less than those with less work."""
+    found: dict[str, Report] = {}
+    compiled = set()
+
+    def add(**options: Any) -> Plan | None:
+        words = [variable_name(step.name), *(f'{name}="{text}"' for name, text in options.items())]
+        line = f"jaxops.lean({', '.join(words)})"
+        with announcing(f"Compiling {line}"):
+            try:
+                traced = TracedStep(dataclasses.replace(step, fn=lean(step.fn, **options)))
+            except OverBudgetError:
+                return None
+            if traced.plan_key not in compiled:
+                compiled.add(traced.plan_key)
+                report = dataclasses.replace(measure(traced), name=line)
+                if all(report.temp_bytes < each.temp_bytes for each in found.values()):
+                    found[line] = report
+        return traced.plan
+
+    if (free := add()) is not None:
+        for options in _budgets(step, free):
+            add(**options)
+    return found
+
+
+def _budgets(step: GradientStep, free: Plan) -> Iterator[dict[str, str]]:
+    lowest = TracedStep(step.within(0)).plan
+    assert lowest is not None
+    if lowest.ceiling < free.ceiling:
+        for memory in np.geomspace(free.ceiling, max(lowest.ceiling, 1), _BUDGETS + 1)[1:]:
+            yield {"memory": limit_text(memory)}
+    if free.region.target.link:
+        offloaded = TracedStep(step.within(0, _ANY_HOST)).plan
+        if offloaded is not None and offloaded.work.host:
+            yield {
+                "memory": limit_text(offloaded.ceiling),
+                "offload": limit_text(offloaded.work.host),
+            }

@@ -2,18 +2,18 @@
 
 import collections
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from jaxops._base.public import public
+from jaxops._base.sizes import size_text, type_text
 from jaxops._lean import explain
-from jaxops._lean.graph.graph import Step
 from jaxops._lean.graph.rules import RULES
+from jaxops._lean.graph.work import total
 from jaxops._lean.loops.options import LoopOption
 from jaxops._lean.plan import Fate, Plan
 from jaxops._lean.tiles.options import TileOption
-from jaxops._report.display import Shown, size_text, type_text
-from jaxops._report.sites import Site, library_function, site_of
+from jaxops._report.display import Shown
 
 _SHOWN = 8  # At most this many kinds of array get a row.
 _NOTHING = (
@@ -48,6 +48,9 @@ class PlanSummary(Shown):
         packed: the number of masks that are saved as bits.
         extra_flops: the share of the product FLOPs that it spends again.
         remaining: the arrays that are saved or in memory at the estimated peak, largest first.
+        other_work: the share of the work outside products that it spends again.
+        offloaded: the bytes that wait on the host, for each device.
+        waiting: the time of the copies that no work hides, as an estimated share of the step's.
     """
 
     repeated: dict[str, int]
@@ -58,11 +61,16 @@ class PlanSummary(Shown):
     tiled: dict[tuple[str, str, int], int] = field(default_factory=dict)
     not_tiled: tuple[tuple[str, str], ...] = ()
     loops: dict[tuple[str, int, tuple[int, ...]], int] = field(default_factory=dict)
+    other_work: float = 0
+    offloaded: int = 0
+    waiting: float = 0
 
     def _notes(self) -> list[str]:
         blockers = ", ".join(f"{op}{_at(source)}" for op, source in self.not_tiled[:_SHOWN])
         whole = [f"No tiles: a large array is needed whole by {blockers}"] * bool(blockers)
-        if not (self.repeated or self.replaced or self.packed or self.tiled or self.loops):
+        if not any(
+            [self.repeated, self.replaced, self.packed, self.tiled, self.loops, self.offloaded]
+        ):
             return [_NOTHING, *whole]
         tiled = [f"{n} × {a}{_at(at)} in {tiles} tiles" for (a, at, tiles), n in self.tiled.items()]
         common = collections.Counter(self.repeated).most_common()
@@ -71,6 +79,7 @@ class PlanSummary(Shown):
         repeats = [*products, *[f"{others:,} cheaper steps"] * bool(others)]
         replaced = [f"{n} × {op}{_at(source)}" for (op, source), n in self.replaced.items()]
         loops = ", ".join(_loop_text(*loop, count) for loop, count in self.loops.items())
+        host = f"{size_text(self.offloaded)}, and {self.waiting:+.1%} in time waiting for copies"
         return [
             *[f"Loops:    {loops}"] * bool(loops),
             f"Tiled:    {', '.join(tiled) or 'nothing'}",
@@ -78,6 +87,7 @@ class PlanSummary(Shown):
             f"Repeated: {', '.join(repeats) or 'nothing'}",
             f"Replaced: {', '.join(replaced) or 'nothing'}",
             f"Packed:   {self.packed or 'no'} mask{'s' * (self.packed != 1)}",
+            *[f"Host:     {host}"] * bool(self.offloaded),
             f"FLOPs:    {self.extra_flops:+.1%} in products",
         ]
 
@@ -122,38 +132,29 @@ def summarise(plans: Collection[Plan]) -> PlanSummary | None:
             if isinstance(option, TileOption):
                 array = option.area.largest
                 text = type_text(array.aval.dtype, array.shape)
-                tiled[text, _site(array.step).source, option.sized.count] += count
+                tiled[text, explain.site(array.step).source, option.sized.count] += count
             elif isinstance(option, LoopOption):
                 lengths, tail = split = option.split
-                loops[_site(option.replaces).source, split.nested + tail, lengths] += count
+                if split.repeated:
+                    loops[explain.site(option.replaces).source, split.nested + tail, lengths] += (
+                        count
+                    )
                 extra += count * option.uncharged_flops
             elif not option.children:
-                replaced[option.name, _site(option.replaces).source] += count
-        blockers |= {(step.name, _site(step).source): None for step in part.blockers}
-    share = extra / max(sum(plan.region.plain.flops for plan in plans), 1)
-    rows = sorted(_remaining(plans), key=lambda row: -row.bytes)
+                replaced[option.name, explain.site(option.replaces).source] += count
+        blockers |= {(step.name, explain.site(step).source): None for step in part.blockers}
+    work, whole = total(plan.work for plan in plans), total(plan.region.plain for plan in plans)
+    rows = (RemainingArrays(*row) for row in explain.grouped(plans))
     return PlanSummary(
         dict(repeated),
         dict(replaced),
         packed,
-        share,
+        extra / max(whole.flops, 1),
         tuple(rows),
         dict(tiled),
         (*blockers,),
         dict(loops),
+        work.traffic / max(whole.traffic, 1),
+        int(work.host),
+        work.waiting / max(whole.time, 1),
     )
-
-
-def _remaining(plans: Collection[Plan]) -> Iterator[RemainingArrays]:
-    counts: collections.Counter[tuple[str, int, Site, str]] = collections.Counter()
-    for value, count, step, reason in (each for plan in plans for each in explain.remaining(plan)):
-        counts[type_text(value.aval.dtype, value.shape), value.bytes, _site(step), reason] += count
-    for (text, size, site, reason), count in counts.items():
-        yield RemainingArrays(text, count, count * size, *site, reason)
-
-
-def _site(step: Step | None) -> Site:
-    if step is None or step.equation is None:
-        return Site("" if step is None else step.name, "")
-    function = library_function(step.equation) if step.rule.is_custom else None
-    return site_of(step.equation.replace(source_info=step.source), function)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxops._base.public import public
-from jaxops._report.display import Shown, axes_or_new, plot_bars, size_text, type_text, unit_of
+from jaxops._base.sizes import size_text, type_text, unit_of
+from jaxops._report.display import Shown, axes_or_new, plot_bars
 from jaxops._report.plan import PlanSummary
 from jaxops._report.saved import SavedArrays
 
@@ -35,15 +36,21 @@ class Report(Shown):
 
     Attributes:
         saved_bytes: the size of ``arrays``.
-        temp_bytes: the compiled peak of ``value_and_grad``, besides its arguments and results.
+        temp_bytes: the compiled peak of ``value_and_grad``, or with an optimiser of the whole step,
+            besides its arguments and results.
         total_bytes: that peak with the arguments and results.
-        flops: of ``value_and_grad``, or None if the compiler gives no count.
+        flops: of the step, or None if the compiler gives no count.
         arrays: what the function computes and keeps for its backward pass, largest first.
         parameters: the arguments and constants that it keeps, which are in memory anyway.
         product_flops: those of the step's matrix products and convolutions, on all devices.
         moved_bytes: what its launches read and write on a GPU. It is None on a CPU, or if a branch
             or a loop's length is unknown.
         plan: what ``lean`` did and what it left. It is None without ``lean``.
+        host_bytes: the pinned host memory that the step needs for each device.
+        breakdown: with an optimiser, the parts of ``total_bytes``. The gradients count in full,
+            though XLA may hold fewer at a time, and the rest of the peak counts as activations.
+        undonated_bytes: with an optimiser, ``total_bytes`` if nothing were donated. It takes a
+            second compile, which ``compare`` and ``remedies`` leave out.
     """
 
     name: str
@@ -57,6 +64,9 @@ class Report(Shown):
     product_flops: int = 0
     moved_bytes: int | None = None
     plan: PlanSummary | None = None
+    host_bytes: int = 0
+    breakdown: dict[str, int] | None = None
+    undonated_bytes: int | None = None
     _lean_variants: Callable[[], Mapping[str, "Report"]] | None = field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,10 +77,10 @@ class Report(Shown):
         return sum(row.bytes for row in self.arrays)
 
     def remedies(self) -> "Comparison":
-        """Compile the function under ``lean`` with a few allowances, and rank them all by peak.
+        """Compile the function under ``lean`` with a few budgets, and rank the plans by peak.
 
         The result maps each line that you would write to its report. It prints as a table with
-        the extra FLOPs and the bytes moved, and its ``plot()`` shows peak against cost.
+        the extra work and the host memory, and its ``plot()`` shows peak against cost.
         """
         if self._lean_variants is None:
             raise ValueError("jaxops: a copied report has no function; call jaxops.report again")
@@ -78,16 +88,28 @@ class Report(Shown):
 
     def _notes(self) -> list[str]:
         total = size_text(self.total_bytes)
+        update = " and update" * bool(self.breakdown)
         apart = size_text(sum(row.bytes for row in self.parameters))
         return [
-            f"{self.name}, with its gradient, compiled for {self.target}",
+            f"{self.name}, with its gradient{update}, compiled for {self.target}",
             f"Saved: {size_text(self.saved_bytes)}, and {apart} of parameters and other arguments",
             f"Peak:  {size_text(self.temp_bytes)}, or {total} with arguments and results",
+            *self._parts(),
             f"FLOPs: {_flops(self.flops)}",
             *self.caveats,
             "To find what lowers the peak, call remedies()."
             + " To see what lean did, print its plan." * (self.plan is not None),
         ]
+
+    def _parts(self) -> Iterator[str]:
+        if self.breakdown:
+            parts = (f"{size_text(size)} of {name}" for name, size in self.breakdown.items())
+            yield f"Total: {', '.join(parts)}"
+        if self.undonated_bytes:
+            undonated = size_text(self.undonated_bytes)
+            yield f"Without donation of the parameters and the state, the total is {undonated}."
+        if self.host_bytes:
+            yield f"Host:  {size_text(self.host_bytes)} of pinned memory"
 
     def _columns(self) -> dict[str, list[str]]:
         header = (">Size", ">Count", "Array", "Saved for", "At", "Leaner")
@@ -117,6 +139,18 @@ class Report(Shown):
 
 def _flops(count: float | None) -> str:
     return "not counted by this compiler" if count is None else f"{count:.3g}"
+
+
+def _host(report: Report) -> str:
+    return size_text(report.host_bytes) if report.host_bytes else ""
+
+
+def _waiting(report: Report) -> str:
+    return f"{report.plan.waiting:+.1%}" if report.plan and report.plan.offloaded else ""
+
+
+def _other_work(report: Report) -> str:
+    return f"{report.plan.other_work:+.1%}" if report.plan and report.plan.other_work else ""
 
 
 def _relative(value: float | None, first: float | None) -> str:
@@ -154,6 +188,8 @@ class Comparison(Shown, Mapping[str, Report]):
             ">Saved": [size_text(report.saved_bytes) for report in reports],
             ">Peak": [size_text(report.temp_bytes) for report in reports],
             ">Peak ratio": [_relative(r.temp_bytes, reports[0].temp_bytes) for r in reports],
+            ">Total": [size_text(r.total_bytes) if r.breakdown else "" for r in reports],
+            ">Host": [*map(_host, reports)],
             ">FLOPs ratio": [_relative(r.flops, reports[0].flops) for r in reports],
         }
         return {name: cells for name, cells in columns.items() if any(cells)}
@@ -191,6 +227,9 @@ class _Remedies(Comparison):
             ">Peak ratio": [_relative(report.temp_bytes, plain.temp_bytes) for report in reports],
             ">Total": [size_text(report.total_bytes) for report in reports],
             ">Extra FLOPs": [f"{self._cost(report):+z.1%}" for report in reports],
+            ">Other work": [*map(_other_work, reports)],
+            ">Host": [*map(_host, reports)],
+            ">Waiting": [*map(_waiting, reports)],
             ">Bytes moved": [
                 _relative(report.moved_bytes, plain.moved_bytes) for report in reports
             ],
@@ -202,7 +241,7 @@ class _Remedies(Comparison):
         axes = axes_or_new(axes, 4.5)
         unit, scale = unit_of(max(report.temp_bytes for report in self.values()))
         # Variants may coincide, so each has a hollow marker of its own.
-        for (line, report), marker in zip(reversed(self._reports.items()), "osD^v", strict=True):
+        for (line, report), marker in zip(reversed(self._reports.items()), "osD^vp", strict=False):
             point = 100 * self._cost(report), report.temp_bytes / scale
             label = f"{line}: {size_text(report.temp_bytes)}"
             axes.plot(*point, marker, label=label, markersize=10, fillstyle="none", mew=2)

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,10 @@ from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jaxops._base import compat
 from jaxops._base.public import public
+from jaxops._base.sites import Site, site_of, sites
 from jaxops._lean.emit.storage import IDLE_LOOP
 from jaxops._lean.graph.rules import rule_of
 from jaxops._report.hints import op_hint, shape_hints
-from jaxops._report.sites import Site, site_of, sites
 
 
 @public
@@ -93,10 +93,9 @@ def _grouped(arrays: list[tuple[Any, list[Site], str | None]]) -> tuple[SavedArr
 
 
 def saved_arrays(
-    function: Callable[..., Any], wanted: Any, others: Any
+    primal: Any, wanted: Any, others: Any
 ) -> tuple[tuple[SavedArrays, ...], tuple[SavedArrays, ...]]:
-    """What ``function(wanted, others)`` computes and saves, then the inputs that it saves."""
-    primal = jax.make_jaxpr(function)(wanted, others)
+    """What the jaxpr ``primal`` computes and saves for its first result, then the saved inputs."""
     evaluate, leaves = jaxpr_as_fun(primal), jax.tree.leaves
 
     def forward(wanted: Any, others: Any) -> Any:

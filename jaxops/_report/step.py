@@ -1,10 +1,11 @@
 """The gradient step that a report is about: a function, and which of its arguments are trained."""
 
 import functools
+import inspect
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 
 from jaxops._base.checks import as_int, reject
 from jaxops._base.options import check_choice
+from jaxops._lean.api import as_requested
+from jaxops._lean.plan import Request
 from jaxops._report.compiler import TARGETS
 
 
@@ -23,6 +26,7 @@ class GradientStep:
         owner: the public function that was called, for error messages.
         leaves: of all the arguments.
         trained: the positions of the leaves that are differentiated.
+        optimizer: an optax transformation, or None for the gradient alone.
     """
 
     owner: str
@@ -32,10 +36,17 @@ class GradientStep:
     trained: Sequence[int]
     has_aux: bool
     target: str | None
+    optimizer: Any
+
+    def within(self, memory: float | None, offload: float = 0) -> "GradientStep":
+        """Under ``lean``, which takes its lowest plan if none is within ``memory``."""
+        request = Request(None, memory, offload, is_strict=False)
+        return replace(self, fn=as_requested(self.fn, request))
 
     @property
     def name(self) -> str:
-        inner = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
+        inner = inspect.unwrap(self.fn, stop=lambda f: not hasattr(f, "__code__"))
+        inner = inner.func if isinstance(inner, functools.partial) else inner
         return getattr(inner, "__name__", type(inner).__name__)
 
     def arguments(self) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -62,13 +73,22 @@ class GradientStep:
 
 
 def gradient_step(
-    owner: str, fn: Any, args: Sequence[Any], argnums: Any, has_aux: bool, target: Any
+    owner: str,
+    fn: Any,
+    args: Sequence[Any],
+    argnums: Any,
+    has_aux: bool,
+    target: Any,
+    optimizer: Any,
 ) -> GradientStep:
     if not callable(fn):
         reject(owner, "fn", "a function", type(fn).__name__, TypeError)
     check_choice(owner, "has_aux", has_aux, (False, True))
-    if isinstance(target, str) and (name := re.sub(r"[\s_-]", "", target).lower()) in TARGETS:
-        target = name
+    if optimizer is not None and not all(hasattr(optimizer, name) for name in ("init", "update")):
+        accepted = "an optax transformation, such as optax.adam(1e-3)"
+        reject(owner, "optimizer", accepted, type(optimizer).__name__, TypeError)
+    if isinstance(target, str):
+        target = next((name for name in TARGETS if _plain(name) == _plain(target)), target)
     check_choice(owner, "target", target, (*TARGETS, None))
     filters = _filters(owner, argnums, len(args))
     flags = (
@@ -79,7 +99,12 @@ def gradient_step(
     if not (trained := [index for index, flag in enumerate(flags) if flag]):
         reject(owner, "argnums", "arguments with a floating array in them", argnums, TypeError)
     leaves, structure = jax.tree.flatten(list(args))
-    return GradientStep(owner, fn, structure, [*map(_abstract, leaves)], trained, has_aux, target)
+    types = [*map(_abstract, leaves)]
+    return GradientStep(owner, fn, structure, types, trained, has_aux, target, optimizer)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
 
 
 def _filters(owner: str, argnums: Any, count: int) -> dict[int, list[Any]]:

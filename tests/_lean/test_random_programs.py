@@ -19,6 +19,7 @@ from tests.support.lean import (
     normal,
     results,
     taking_plan,
+    with_a_host,
     with_flag,
     with_small_tiles,
 )
@@ -34,6 +35,7 @@ CASES = st.fixed_dictionaries(
         "recompute": st.sampled_from([1.0, 0.1, 0.0]),
         "plan": st.integers(-8, 8),
         "has_ties": st.booleans(),
+        "offload": st.sampled_from([0, "1GB"]),
     }
 )
 NARROW = st.sampled_from([jnp.bfloat16, jnp.float16])
@@ -43,7 +45,8 @@ def function(case, is_stock):
     def ended(x, y, key):
         return ENDINGS[case["ending"]](run(case["program"], x, y, key, is_stock), y)
 
-    return ended if is_stock else jaxops.lean(ended, recompute=case["recompute"])
+    options = {name: case[name] for name in ("recompute", "offload")}
+    return ended if is_stock else jaxops.lean(ended, **options)
 
 
 def arguments(case, dtype):
@@ -59,7 +62,7 @@ def with_its_plan(case):
 
 
 def check(case, flag=None):
-    with jax.enable_x64(True), with_its_plan(case):
+    with jax.enable_x64(True), with_its_plan(case), with_a_host():
         stock, args = function(case, is_stock=True), arguments(case, jnp.float64)
         with with_flag(flag):
             ours = results(function(case, is_stock=False), *args)
@@ -123,7 +126,7 @@ def test_a_program_that_takes_each_option(choice, case):
         # An ending's tiles could take in the whole program, with the step.
         case = case | {"program": [*case["program"], invitation], "ending": "none"}
     with listening() as plans:
-        check(case | {"recompute": 1.0, "plan": -1})
+        check(case | {"recompute": 1.0, "plan": -1, "offload": 0})
     parts = [part for plan in plans.values() for part, _ in with_children(plan)]
     taken = {option.name for part in parts for option in part.options}
     assert choice in taken.union(*((part.fates or {}).values() for part in parts))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops._report.sites import NAMESAKES
+from jaxops._base.sites import NAMESAKES
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS
 

@@ -18,6 +18,9 @@ from jaxops._lean.cost.target import Target
 from jaxops._lean.explain import with_children
 from jaxops._lean.graph.work import Work
 from jaxops._lean.loops import options as loops
+from jaxops._lean.loops.host import Offload
+from jaxops._lean.loops.nest import kept_by
+from jaxops._lean.loops.ways import Way
 from jaxops._lean.plans import listening
 from jaxops._lean.search import selection
 from jaxops._lean.tiles import axis, options, size
@@ -73,10 +76,11 @@ def assert_agrees(function, *args, recompute=0.0, tolerance=2e-5):
     assert_close(ours, results(function, *args), tolerance)
 
 
-def assert_close_to_stock(ours, stock, args, tolerance):
+def assert_close_to_stock(ours, stock, args, tolerance, checkpointed=None):
     """Hypothesis draws again where stock differs from itself without ``jit``, and so is no guide.
 
     It does where rounding decides which of two values is the maximum, or a gradient cancels to 0.
+    A loop may also differ from its ``checkpointed`` form, where XLA hides a NaN behind a mask.
     """
     expected = results(stock, *args)
     try:
@@ -86,6 +90,8 @@ def assert_close_to_stock(ours, stock, args, tolerance):
             eager = results(stock, *args)
         try:
             assert_close(eager, expected, tolerance)
+            if checkpointed is not None:
+                assert_close(results(checkpointed, *args), expected, tolerance)
         except AssertionError:
             reject()
         raise
@@ -136,6 +142,11 @@ def _with_target(**changes):
     )
 
 
+def with_a_host():
+    """Let a CPU offload any array, though its copies move nothing."""
+    return _with_target(link=1.0, least_offloaded=1)
+
+
 def without_tiles():
     """For a test of repeats, on a program whose examples do not interact."""
     return _with_target(smallest_tile=2**62)
@@ -166,22 +177,30 @@ def with_small_tiles(count=3, position=-1):
 
 
 @contextlib.contextmanager
-def in_nested_loops(split, position=-1):
-    """Take ``split`` for each scan of its length that may run again, with any plan of its body."""
+def in_nested_loops(split, position=-1, overlaps=None, tail_position=None):
+    """Take ``split`` for each scan of its length that may run again, with any plan of its body.
+
+    Unless ``overlaps`` is None, the outermost loop's stacks are on the host. The tail takes the
+    plan at ``tail_position``, if there is one.
+    """
     offered = bodies.loop_options
 
     def preferred(loop, plans, *rest):
-        found = offered(loop, [plans[position % len(plans)]], *rest)
+        positions = [position] if tail_position is None else [position, tail_position]
+        found = offered(loop, [plans[each % len(plans)] for each in positions], *rest)
         return (dataclasses.replace(option, gain=2**62, work=Work()) for option in found)
 
-    def splits(loop, *_, **__):
-        return [split] * (loop.params["length"] == split.nested + split.tail)
+    def ways(prices, region):
+        iteration = next(iter(prices))
+        kept = kept_by(split, iteration.whole) if overlaps is not None else ()
+        values = frozenset(value for value in kept if value.has_dtype(jnp.number))
+        if iteration.whole.stacked and iteration.loop.params["length"] == split.nested + split.tail:
+            yield Way((*prices,), split, -1, Offload(values, bool(overlaps)))
 
     with (
         taking_plan(-1),
         mock.patch.object(bodies, "loop_options", preferred),
-        mock.patch.object(loops, "_splits", splits),
-        mock.patch.object(loops.Sizes, "held", lambda *_: -1),
+        mock.patch.object(loops, "_ways", ways),
     ):
         yield
 

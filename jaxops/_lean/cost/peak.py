@@ -31,6 +31,8 @@ class Alive(NamedTuple):
 class Estimate(NamedTuple):
     peak: int  # It is for one device, besides the inputs and the outputs.
     alive: tuple[Alive, ...]  # This is what makes it up.
+    at_the_end: int  # XLA may put off the casts of all the results, and then holds their operands.
+    doubt: float  # The peak may be so much higher.
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +65,27 @@ def estimate(graph: Graph, target: Target, lends_results: bool = True) -> Estima
         changes[buffer.last + 1] -= buffer.bytes
     time = int((totals := np.cumsum(changes)).argmax())
     alive = (each.described() for each in temporaries if each.first <= time <= each.last)
-    return Estimate(int(totals[time]), tuple(alive))
+    uncast = _uncast(reads, results) if target.is_gpu else 0
+    doubt = target.doubt * totals[time] + max((_unseen(a, target) for a in reads), default=0)
+    return Estimate(int(totals[time]), tuple(alive), uncast, float(doubt))
+
+
+def _unseen(array: Array, target: Target) -> int:
+    """The bytes that XLA may add around a step, for reasons that the estimate cannot follow."""
+    if array.rule.is_copy:  # It reorders the work nearby to hide the copy, and more so on a mesh.
+        return (5 if target.is_partitioned else 3) * array.value.bytes
+    # A convolution's library may want its operands and its result in another layout.
+    if array.step is None or not array.rule.is_convolution:
+        return 0
+    return sum(value.bytes for value in (*array.step.inputs, array.value))
+
+
+def _uncast(reads: Reads, results: Collection[Array]) -> int:
+    """The bytes of the narrower arrays from which results are made, such as 16-bit gradients."""
+    fused = (result for result in results if result.kind <= Kind.POINTWISE and result in reads)
+    pairs = ((source, result.value) for result in fused for source in reads[result] if source.step)
+    found = {s for s, v in pairs if s.value.size == v.size and s.value.bytes < v.bytes}
+    return sum(source.value.bytes for source in found)
 
 
 def _as_written(reads: Reads) -> dict[Array, int]:

@@ -1,11 +1,13 @@
 """The device and the mesh that a plan is for, and every number that was fitted to XLA."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxops._base.compat import CPU_KEEPS_BARRIERS
 from jaxops._base.sharding import is_partitioned
 from jaxops._dispatch.devices import target_device
+from jaxops._lean.cost.link import flops_per_copied_byte
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class Target:
     mesh: Any
     is_gpu: bool = True
     keeps_barriers: bool = True
+    # The devices do so many FLOPs while each copies a byte to the host. With 0 nothing goes there.
+    link: float = 0
 
     # These decide between plans.
     # A plan must promise at most this share of JAX's own peak, or the gain may be an error.
@@ -33,6 +37,8 @@ class Target:
     # What a part of a model saves is still held while the rest runs, so it counts beside the peak.
     weight_of_saved_in_a_part: float = 0.5
     weight_of_saved: float = 0.01  # For a whole loss it only breaks ties.
+    doubt: float = 0.1  # A budget leaves this share of the estimate as room for its error.
+    doubt_in_a_tile: float = 0.2  # It leaves this share of a tile's arrays besides.
 
     # These are the minimum cut's prices, in bytes for each element. XLA fuses views and pointwise
     # work into their readers, so those prices only keep a repeat from growing without need.
@@ -51,12 +57,15 @@ class Target:
     # time, if none of it overlapped the products.
     overhead_of_tiles: float = 0.4
     overhead_of_wide_tiles: float = 0.1  # These slow most of the step.
+    finer_tiles: int = 1  # To fit a budget, tiles may be so many times smaller than is efficient.
     # Tiles that run in both passes must promise to divide an area's memory by this much.
     gain_over_a_repeat: float = 2
     gain_over_a_fusion: float = 8
     # Larger tiles are faster, and may raise the peak by this share.
     spent_on_larger_tiles: float = 0.02
     room_beside_the_peak: float = 0.3  # A loop at another time tries this share of it first.
+
+    least_offloaded: int = 2**20  # A copy of fewer bytes takes longer to start than to run.
 
     # These describe XLA.
     convolves_fast_in_loops: bool = True
@@ -74,7 +83,7 @@ class Target:
         """The one that a program is being traced for."""
         device = target_device([])
         if device.is_gpu:
-            return cls(mesh)
+            return cls(mesh, link=flops_per_copied_byte(device.kind) * _devices(mesh))
         return cls(
             mesh,
             is_gpu=False,
@@ -94,3 +103,12 @@ class Target:
     @property
     def is_partitioned(self) -> bool:
         return is_partitioned(self.mesh)
+
+    def per_shard(self, mesh: Any) -> "Target":
+        """For the body of a ``shard_map``, whose FLOPs are those of fewer devices."""
+        return replace(self, mesh=mesh, link=self.link * _devices(mesh) / _devices(self.mesh))
+
+
+def _devices(mesh: Any) -> int:
+    """Those that share the FLOPs of a step."""
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)

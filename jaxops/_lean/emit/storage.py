@@ -1,4 +1,4 @@
-"""Runs the steps that a plan adds: barriers, and the packing of masks."""
+"""Runs the steps that a plan adds: barriers, the packing of masks, and copies."""
 
 import collections
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from jaxops._lean.cost.stored import product_shape
 from jaxops._lean.cost.target import Target
 from jaxops._lean.graph.graph import Step
 from jaxops._lean.graph.jaxprs import bind
-from jaxops._lean.schedule.steps import ADD_ZERO, BARRIER, PACK, UNPACK
+from jaxops._lean.schedule.steps import ADD_ZERO, BARRIER, PACK, TO_DEVICE, TO_HOST, UNPACK
 
 IDLE_LOOP = "_through_idle_loop"  # This is the name of its jitted function.
 
@@ -31,10 +31,22 @@ def run(target: Target, step: Step, *operands: Any) -> Sequence[Any]:
         return [held if matrix is a else held.reshape(a.shape) for held, matrix, a in pairs]
     if step.operation is ADD_ZERO:
         return [lax.add(*operands[:2])]
+    if step.operation is TO_HOST or step.operation is TO_DEVICE:
+        with compat.under_source(step.source):
+            return [(to_host if step.operation is TO_HOST else to_device)(*operands)]
     if step.operation is not PACK and step.operation is not UNPACK:
         return bind(step, *operands)
     with compat.under_source(step.source):
         return [pack(operands[0], 1) if step.operation is PACK else operands[0].unpack()]
+
+
+def to_host(array: Any) -> Any:
+    """With ``src``, a second derivative can transpose the copy."""
+    return jax.device_put(array, jax.memory.Space.Host, src=jax.memory.Space.Device)
+
+
+def to_device(array: Any) -> Any:
+    return jax.device_put(array, jax.memory.Space.Device, src=jax.memory.Space.Host)
 
 
 def _hold(target: Target, arrays: Sequence[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxops._base import compat
@@ -29,14 +30,15 @@ class Value:
     aval: Any
     layout: Layout
     size: int  # This counts the elements on all devices.
-    bytes: int  # These are on one device.
+    bytes: int  # These are on one device, so an array on the host has none.
     step: "Step | None" = None
     constant: Any = None
 
     @classmethod
     def of(cls, aval: Any, layout: Layout = (), constant: Any = None) -> "Value":
         size = getattr(aval, "size", 0)
-        whole = size and size * compat.itemsize(aval.dtype)
+        is_on_host = getattr(aval, "memory_space", None) is jax.memory.Space.Host
+        whole = size * compat.itemsize(aval.dtype) if size and not is_on_host else 0
         return cls(aval, layout, size, -(-whole // _devices(layout)), None, constant)
 
     def copy(self, step: "Step | None" = None) -> "Value":

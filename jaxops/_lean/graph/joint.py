@@ -90,6 +90,11 @@ class Joint:
     def flops(self) -> int:
         return sum(step.flops for step in (*self.forward.steps, *self.whole_backward.steps))
 
+    @property
+    def size(self) -> int:
+        """The number of steps in both passes. A body's are not counted."""
+        return max(len(self.forward.steps) + len(self.whole_backward.steps), 1)
+
     @functools.cached_property
     def links(self) -> list[chains.Link]:
         """Those of the long chains in ``graph``."""

@@ -67,6 +67,7 @@ class Rule(NamedTuple):
     is_lookup: bool = False  # It reads any part of its first operand.
     is_update: bool = False  # It writes into its first operand's buffer.
     is_barrier: bool = False  # Each result is an operand, which XLA must store.
+    is_copy: bool = False  # It brings an array from the host, while other work runs.
     is_sum: bool = False
     is_cast: bool = False
     is_transpose: bool = False

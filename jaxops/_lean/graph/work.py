@@ -5,6 +5,7 @@ and an FFT, a sort or a solve moves it as often as its rule says.
 """
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -20,41 +21,58 @@ class Work:
 
     flops: float = 0
     traffic: float = 0  # These are the bytes that the other steps move.
+    waiting: float = 0  # This is the time of copies to and from the host that no work hides.
+    host: float = 0  # These are the bytes that one device pins there.
+
+    @property
+    def _parts(self) -> tuple[float, ...]:
+        return self.flops, self.traffic, self.waiting, self.host
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.flops + other.flops, self.traffic + other.traffic)
+        return Work(*map(operator.add, self._parts, other._parts))
 
     def __sub__(self, other: "Work") -> "Work":
-        return self + other * -1
+        return Work(*map(operator.sub, self._parts, other._parts))
 
     def __mul__(self, factor: float) -> "Work":
-        return Work(self.flops * factor, self.traffic * factor)
+        return Work(*(part * factor for part in self._parts))
 
     def __truediv__(self, count: float) -> "Work":
-        return Work(self.flops / count, self.traffic / count)
+        return Work(*(part / count for part in self._parts))
 
     def __bool__(self) -> bool:
-        return bool(self.flops or self.traffic)
+        return any(self._parts)
 
     @property
     def time(self) -> float:
         """It is counted in FLOPs."""
-        return self.flops + _FLOPS_PER_BYTE * self.traffic
+        return self.flops + _FLOPS_PER_BYTE * self.traffic + self.waiting
+
+    @property
+    def repeats(self) -> "Work":
+        """Without the copies."""
+        return Work(self.flops, self.traffic)
 
     def is_within(self, limit: "Work") -> bool:
-        return self.flops <= limit.flops and self.traffic <= limit.traffic
+        return all(map(operator.le, self._parts, limit._parts))
 
     def at_most(self, limit: "Work") -> "Work":
-        return Work(min(self.flops, limit.flops), min(self.traffic, limit.traffic))
+        return Work(*map(min, self._parts, limit._parts))
 
     def pays_for(self, price: "Work") -> float:
         """How many times."""
-        pairs = (self.flops, price.flops), (self.traffic, price.traffic)
-        return min((max(have, 0) // each for have, each in pairs if each), default=math.inf)
+        pairs = zip(self._parts, price._parts, strict=True)
+        limited = ((max(have, 0), each) for have, each in pairs if each and have < math.inf)
+        return min((have // each for have, each in limited), default=math.inf)
 
     def share_of(self, whole: "Work") -> float:
-        """The larger of its two parts' shares."""
-        return max(self.flops / max(whole.flops, 1), self.traffic / max(whole.traffic, 1))
+        """The largest of the shares of its parts that take time."""
+        shares = (
+            (self.flops, whole.flops),
+            (self.traffic, whole.traffic),
+            (self.waiting, whole.time),
+        )
+        return max(part / max(of, 1) for part, of in shares)
 
 
 def total(works: Iterable[Work]) -> Work:

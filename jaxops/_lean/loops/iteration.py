@@ -23,6 +23,7 @@ class Reversal(NamedTuple):
         stacked: the residuals that differ between steps, and are not slices of an operand.
         advance: gives the next ``state``.
         saving: gives the next ``state``, then ``stacked``.
+        only_saving: gives ``stacked``.
         backward: gives the gradients. It reads ``cotangents``, one for each of ``given``.
     """
 
@@ -33,8 +34,13 @@ class Reversal(NamedTuple):
     stacked: list[Value]
     advance: Graph
     saving: Graph
+    only_saving: Graph
     backward: Graph
     cotangents: Sequence[Value]
+
+    def is_like(self, other: "Reversal") -> bool:
+        """Whether one may go on where the other ends."""
+        return (self.carried, self.argnums) == (other.carried, other.argnums)
 
 
 class Iteration:
@@ -97,7 +103,7 @@ class Iteration:
         whole, argnums = self.joint.backward(given)
         advance = self._part(self.joint.forward.steps, following)
         saving = self._part(steps, [*following, *stacked])
-        graphs = advance, saving, backward
+        graphs = advance, saving, self._part(steps, stacked), backward
         return Reversal(carried, given, argnums, state, stacked, *graphs, whole.inputs)
 
     def _with_earlier_steps(self, used: Collection[int]) -> tuple[list[int], tuple[int, ...]]:

@@ -6,7 +6,7 @@ own slice of the whole, and writes its results and gradients in place.
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +17,11 @@ from jax.interpreters import ad
 from jaxops._lean.emit import storage
 from jaxops._lean.graph.graph import Graph, Value
 from jaxops._lean.graph.jaxprs import evaluate
+from jaxops._lean.loops import host
+from jaxops._lean.loops.host import Arrays, Body, Loop, Offload
 from jaxops._lean.loops.iteration import Iteration, Reversal
 from jaxops._lean.loops.split import Split
 from jaxops.vjp.core.forward_mode import zeros_of
-
-Arrays = list[Any]
-# This takes the number of steps before it, a carry and a slice, as the body of a scan does.
-Body = Callable[[Array, Any, Any], tuple[Any, Any]]
 
 
 class Results(NamedTuple):
@@ -52,39 +50,51 @@ class Nest:
         self._fixed = {value: self._operands[value] for value in iteration.constants}
         self._fixed.update(zip(hoisted.outputs, found, strict=True))
 
-    def forward(self, read: Collection[int]) -> tuple[Arrays, Arrays, Arrays]:
-        """The scan's results, the outermost loop's states, and the tail's residuals.
+    def forward(
+        self, read: Collection[int], offload: Offload, rest: "Nest"
+    ) -> tuple[Arrays, Arrays, Arrays]:
+        """The scan's results, what the outermost loop keeps, and the tail's residuals.
 
-        Of the stacked results, only those at the positions that are ``read`` are filled.
+        Of the stacked results, only those at the positions that are ``read`` are filled. The tail
+        is run by ``rest``, which may have another plan for the body.
         """
         iteration, split, count = self._iteration, self._split, len(self._iteration.carries)
         empty = {i: _empty(v.aval) for i, v in enumerate(self._loop.outputs[count:], count)}
 
-        def step(graph: Graph, time: Array, results: Results, _: None) -> tuple[Results, Arrays]:
-            found = self._evaluate(graph, time, iteration.carries, results.carries)
-            stacks = {i: self._written(old, found[i], time) for i, old in results.stacks.items()}
-            return Results(found[:count], stacks), found[len(self._loop.outputs) :]
-
         def segment(time: Array, results: Results, _: None) -> tuple[Results, Arrays]:
             state = dict(zip(iteration.carries, results.carries, strict=True))
-            plain = functools.partial(step, iteration.forward)
+            plain = functools.partial(self._step, iteration.forward)
             results, _ = self._steps(plain, time, results, math.prod(split.lengths[1:]))
             return results, [state[value] for value in iteration.whole.state]
 
         start = [self._operands[value] for value in iteration.carries]
         results = Results(start, {index: empty[index] for index in empty if index in read})
-        results, states = _segments(segment, jnp.int32(0), results, split.lengths)
+        body, kept = segment if split.repeated else self._saving, kept_by(split, iteration.whole)
+        results, states = offload.forward(_loop(jnp.int32(0), split.lengths), body, results, kept)
         tail: Arrays = []
         if split.tail:
-            saving = functools.partial(step, iteration.forward_and_saving)
-            results, tail = _scan(saving, jnp.int32(split.nested), results, split.tail)
+            results, tail = _scan(rest._saving, jnp.int32(split.nested), results, split.tail)
         return [*results.carries, *(empty | results.stacks).values()], states, tail
 
+    def _step(self, graph: Graph, time: Array, results: Results, _: None) -> tuple[Results, Arrays]:
+        found = self._evaluate(graph, time, self._iteration.carries, results.carries)
+        stacks = {i: self._written(old, found[i], time) for i, old in results.stacks.items()}
+        return Results(found[: len(results.carries)], stacks), found[len(self._loop.outputs) :]
+
+    def _saving(self, time: Array, results: Results, _: None) -> tuple[Results, Arrays]:
+        return self._step(self._iteration.forward_and_saving, time, results, None)
+
     def backward(
-        self, reversal: Reversal, states: Arrays, tail: Arrays, cotangents: Mapping[int, Any]
+        self,
+        kept: Mapping[Value, Any],
+        tail: Mapping[Value, Any],
+        cotangents: Mapping[int, Any],
+        rest: "Nest",
     ) -> dict[int, Any]:
-        """The gradients by operand. ``states`` and ``tail`` are those that ``reversal`` reads."""
+        """The gradients by operand, from what ``forward`` kept."""
         loop, split, positions = self._loop, self._split, self._iteration.positions
+        reversal, of_tail = (each._iteration.reversal(tuple(cotangents)) for each in (self, rest))
+        assert reversal.is_like(of_tail)
 
         def start(index: int) -> Any:
             is_given = index in cotangents
@@ -97,9 +107,12 @@ class Nest:
             {index: start(index) for index in reversal.carried},
             {index: zeros_of(loop.inputs[index].aval.to_ct_aval()) for index in others},
         )
-        step = functools.partial(self._step_back, reversal, cotangents)
         if split.tail:
-            totals, _ = _scan(step, jnp.int32(split.nested), totals, split.tail, back_over=tail)
+            step = functools.partial(rest._step_back, of_tail, cotangents)
+            stacks = [tail[value] for value in of_tail.stacked]
+            totals, _ = _scan(step, jnp.int32(split.nested), totals, split.tail, back_over=stacks)
+        step = functools.partial(self._step_back, reversal, cotangents)
+        states = [kept[value] for value in kept_by(split, reversal)]
         totals = self._segments_back(reversal, step, split.lengths, jnp.int32(0), totals, states)
         return totals.gradients | {positions[i]: each for i, each in totals.cotangents.items()}
 
@@ -125,13 +138,16 @@ class Nest:
 
         def segment(time: Array, totals: Totals, state: Arrays) -> tuple[Totals, None]:
             if len(inner) > 1:
-                _, states = _segments(skip, time, state, inner)
+                _, states = _loop(time, inner)(skip, state, None)
                 return self._segments_back(reversal, step, inner, time, totals, states), None
+            if inner[0] == 1:  # No step follows, so whatever only leads to the next state is dead.
+                residuals = self._evaluate(reversal.only_saving, time, reversal.state, state)
+                return step(time, totals, residuals)
             saving = functools.partial(again, reversal.saving)
             _, stacks = self._steps(saving, time, state, inner[0])
             return self._steps(step, time, totals, inner[0], stacks)
 
-        return _segments(segment, start, totals, lengths, states)[0]
+        return host.back_over(_loop(start, lengths), segment if inner else step, totals, states)
 
     def _step_back(
         self,
@@ -189,6 +205,7 @@ class Nest:
 
     def _written(self, stack: Any, part: Any, time: Array) -> Any:
         index = self._index(time)
+        stack, part = _on_one_mesh(stack, part)
         return lax.dynamic_update_index_in_dim(stack, part, index, 0, allow_negative_indices=False)
 
 
@@ -197,12 +214,19 @@ def unrolling(params: Mapping[str, Any]) -> int:
     return params["unroll"] or params["length"]
 
 
-def _segments(
-    body: Body, start: Array, carry: Any, lengths: Sequence[int], back_over: Arrays | None = None
-) -> tuple[Any, Any]:
+def kept_by(split: Split, reversal: Reversal) -> list[Value]:
+    """The values that each turn of the outermost loop keeps."""
+    return reversal.state if split.repeated else reversal.stacked
+
+
+def _loop(start: Array, lengths: Sequence[int]) -> Loop:
     """The outermost of some nested loops. A derivative of it keeps only its states too."""
-    body = jax.checkpoint(body, prevent_cse=False)
-    return _scan(body, start, carry, lengths[0], math.prod(lengths[1:]), back_over)
+
+    def run(body: Body, carry: Any, back_over: Arrays | None) -> tuple[Any, Any]:
+        body = jax.checkpoint(body, prevent_cse=False)
+        return _scan(body, start, carry, lengths[0], math.prod(lengths[1:]), back_over)
+
+    return run
 
 
 def _scan(
@@ -225,6 +249,16 @@ def _scan(
     first = start + (length - 1) * stride if is_back else start
     (_, carry), stacks = lax.scan(turn, (first, carry), back_over, length, is_back, unroll)
     return carry, stacks
+
+
+def _on_one_mesh(*arrays: Any) -> Sequence[Any]:
+    """An argument that was never placed has no mesh in its type, though what it meets may have."""
+    shardings = [jax.typeof(array).sharding for array in arrays]
+    mesh = next((each.mesh for each in shardings if each.mesh.explicit_axes), None)
+    if mesh is None or all(each.mesh == mesh for each in shardings):
+        return arrays
+    pairs = zip(arrays, shardings, strict=True)
+    return [jax.reshard(array, jax.NamedSharding(mesh, own.spec)) for array, own in pairs]
 
 
 def _empty(aval: Any) -> Any:

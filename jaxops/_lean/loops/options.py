@@ -1,96 +1,98 @@
-"""Offers a scan in nested loops to the search, for each plan of its body and each depth."""
+"""Offers a scan to the search in loops of our own, for each plan of its body and each way."""
 
-import functools
-import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import jax
 
 from jaxops._base import compat
-from jaxops._lean.graph.graph import Operation, Step, Value, readers
-from jaxops._lean.graph.jaxprs import evaluate
+from jaxops._lean.graph.graph import Operation, Step, readers
 from jaxops._lean.graph.joint import Joint
-from jaxops._lean.graph.rules import Kind, Rule, iterations, product_flops
+from jaxops._lean.graph.rules import Kind, Rule, iterations
 from jaxops._lean.graph.work import Work, total
 from jaxops._lean.loops.derivative import NestedScan
 from jaxops._lean.loops.iteration import Iteration
-from jaxops._lean.loops.nest import unrolling
-from jaxops._lean.loops.split import Sizes, Split, best_split
-from jaxops._lean.plan import NEARLY_WHOLE, PASSES_IN_A_STEP, Option, Plan, Region
+from jaxops._lean.loops.prices import LONG, Prices, steps_in
+from jaxops._lean.loops.split import Split
+from jaxops._lean.loops.ways import OnTheHost, Way, nested, sizes_of, with_two_plans
+from jaxops._lean.plan import Option, Plan, Region
 
 NAME = "nested loops"
-# With fewer steps it is more likely a model's layers, and nesting divides its memory by under 4.
-_LONG = 64
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LoopOption(Option):
-    """``state`` is what it keeps. It spends ``uncharged_flops`` beyond its ``work``."""
+    """It spends ``uncharged_flops`` beyond its ``work``."""
 
-    split: Split
-    state: Sequence[Value]
+    way: Way
     uncharged_flops: float
+
+    @property
+    def split(self) -> Split:
+        return self.way.split
 
 
 def loop_options(
     loop: Step, plans: Sequence[Plan], outer: Joint, region: Region, alike: Hashable
 ) -> Iterator[LoopOption]:
     """``plans`` are the frontier of its body."""
-    if region.budget is None or not _can_run_again(loop, plans[0].joint, region):
+    if not (_may_repeat(loop, region) or region.offload or region.has_goal):
+        return
+    if not _can_be_rebuilt(loop, plans[0].joint, region):
         return
     length, source = iterations(loop.equation), loop.operation.source
     differentiable = [i for i, value in enumerate(loop.outputs) if value in outer.with_tangents]
     wanted = {*outer.graph.outputs, *readers(outer.graph.steps)}
     read = tuple(i for i, value in enumerate(loop.outputs) if value in wanted)
-    highest_price = _highest_price(loop, outer)
-    for plan in plans:
-        iteration = Iteration(loop, plan)
-        state, stacked = iteration.whole.state, iteration.whole.stacked
-        sizes = Sizes(_bytes(state), _bytes(stacked), max(region.iterations, 1))
-        if not sizes.residuals:
+    prices = {each: Prices(each, outer) for each in (Iteration(loop, plan) for plan in plans)}
+    for way in _ways(prices, region):
+        split, children = way.split, tuple(each.plan for each in way.iterations)
+        sizes, price = sizes_of(way.iteration, region), prices[way.iteration]
+        freed = length * sizes.residuals - way.held / sizes.copies
+        if freed <= 0 and len(children) == 1:  # With two plans, the gain is in the first itself.
             continue
-        real, left = _work_of_a_step(iteration), region.budget - plan.work * length
-        charged = real.at_most(highest_price)
-        for split in _splits(loop, sizes, left.pays_for(charged), region.levels):
-            again = (charged * split.repeated).at_most(left)
-            freed = length * sizes.residuals - sizes.held(split) / sizes.copies
-            if freed <= 0:
-                continue
-            signature = plan, split, read, *differentiable
-            operation = Operation(NAME, Rule(), Kind.OPAQUE, signature=signature, source=source)
-            yield LoopOption(
-                Step(operation, loop.inputs, loop.outputs),
-                NestedScan(iteration, split, differentiable, read).function,
-                NAME,
-                plan.work * length + again,
-                plans[0].score - plan.score + freed,
-                alike,
-                frozenset([loop]),
-                (plan,),
-                split=split,
-                state=state,
-                uncharged_flops=real.flops * split.repeated - again.flops,
-            )
+        work = total(plan.work * runs for plan, runs in zip(children, way.runs, strict=True))
+        alone = split.lengths[1:] == (1,)
+        again = (price.charged(alone) * split.repeated).at_most(region.allowance - work)
+        signature = children, split, way.offload, read, *differentiable
+        operation = Operation(NAME, Rule(), Kind.OPAQUE, signature=signature, source=source)
+        yield LoopOption(
+            Step(operation, loop.inputs, loop.outputs),
+            NestedScan(way, differentiable, read).function,
+            NAME,
+            work + again + way.copies,
+            plans[0].score - replace(children[0], region=plans[0].region).score + freed,
+            alike,
+            frozenset([loop]),
+            children,
+            way=way,
+            uncharged_flops=price.real(alone).flops * split.repeated - again.flops,
+        )
 
 
-def _splits(loop: Step, sizes: Sizes, affordable: float, deepest: int) -> Iterator[Split]:
-    """The best for each depth. Only so many steps may run again, so the rest are the tail."""
-    length, unroll = iterations(loop.equation), unrolling(loop.params)
-    # A long loop always has a tail, so that the program is the same for every length.
-    is_long = length >= _LONG
-    for levels in range(1, min(deepest, length.bit_length() // 2) + 1):
-        is_whole = affordable >= (NEARLY_WHOLE if is_long else 1) * levels * length
-        most = length if is_whole else int(affordable // levels)
-        if split := best_split(length, levels, sizes, most, unroll, has_tail=is_long):
-            yield split
+def _ways(prices: Mapping[Iteration, Prices], region: Region) -> Iterator[Way]:
+    for iteration, price in prices.items():
+        left = region.allowance - iteration.plan.work * iterations(iteration.loop.equation)
+        if not (sizes := sizes_of(iteration, region)).residuals or not Work().is_within(left):
+            continue
+        if may_repeat := _may_repeat(iteration.loop, region):
+            yield from nested(iteration, sizes, price, left, region.levels)
+        if region.offload:
+            host = OnTheHost(iteration, sizes, left)
+            yield from host.residuals()
+            yield from host.states(price) if may_repeat else ()
+    if region.has_goal:
+        yield from with_two_plans([i for i in prices if not i.plan.region.is_offloaded], region)
 
 
-def _can_run_again(loop: Step, body: Joint, region: Region) -> bool:
-    if loop.name != "scan" or region.is_saved_by_policy(loop):
-        return False
+def _may_repeat(loop: Step, region: Region) -> bool:
     # Layers would communicate again for a small gain, so they need more than one pass's allowance.
-    if region.target.mesh.size > 1 and _steps_in(loop) < _LONG and region.levels < 2:
+    is_too_costly = region.target.mesh.size > 1 and steps_in(loop) < LONG and region.levels < 2
+    return region.budget is not None and not is_too_costly
+
+
+def _can_be_rebuilt(loop: Step, body: Joint, region: Region) -> bool:
+    if loop.name != "scan" or region.is_saved_by_policy(loop):
         return False
     is_plain = all(isinstance(value.aval, jax.core.ShapedArray) for value in loop.inputs)
     return is_plain and all(map(_is_pure, [*body.forward.steps, *body.whole_backward.steps]))
@@ -104,34 +106,3 @@ def _is_pure(step: Step) -> bool:
     if step.rule.is_stateful or (step.rule.is_draw and compat.checks_key_reuse()):
         return False
     return all(_is_pure(inner) for body in step.bodies for inner in body.steps)
-
-
-def _steps_in(step: Step) -> int:
-    """The length of a loop, times that of the longest inside it."""
-    inner = (_steps_in(each) for body in step.bodies for each in body.steps)
-    return iterations(step.equation) * max(inner, default=1)
-
-
-def _work_of_a_step(iteration: Iteration) -> Work:
-    """A loop over tiles may also form gradients, which are dead code unless it saves them."""
-    forward = iteration.forward
-    types = (value.aval for value in forward.inputs)
-    program = jax.make_jaxpr(functools.partial(evaluate, forward))(*types)
-    traffic = total(step.work for step in iteration.loop.bodies[0].steps).traffic
-    return Work(product_flops(compat.without_dead_code(program)), traffic)
-
-
-def _highest_price(loop: Step, outer: Joint) -> Work:
-    """A long loop's step costs at most a third of both passes' FLOPs, even with frozen weights.
-
-    Otherwise a part of it could not run again, and that part's memory would grow with the length.
-    """
-    if _steps_in(loop) < _LONG:
-        return Work(math.inf, math.inf)
-    both = (s for s in (*outer.forward.steps, *outer.whole_backward.steps) if s.origin is loop)
-    third = sum(each.flops for each in both) // (PASSES_IN_A_STEP * iterations(loop.equation))
-    return Work(third, math.inf)
-
-
-def _bytes(values: Sequence[Value]) -> int:
-    return sum(value.bytes for value in values)

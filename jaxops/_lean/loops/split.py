@@ -22,7 +22,8 @@ _LENGTHS_TO_TRY = 40
 class Split(NamedTuple):
     """Nested loops of these lengths, from the outermost, and then a ``tail`` of ordinary steps.
 
-    The tail takes up the remainder, so no step is padding. It is never run again.
+    The tail takes up the remainder, so no step is padding. It is never run again. Nor is a single
+    loop, which differs from the tail only in that its stacks may be on the host.
     """
 
     lengths: tuple[int, ...]
@@ -80,6 +81,14 @@ def best_split(
             if tail >= _SHORTEST_LOOP or (tail == 0 and (span == 1 or not has_tail)):
                 found.append(Split((outermost, *inner), tail))
     return min(found, key=lambda split: (sizes.held(split), split.repeated), default=None)
+
+
+def flat_split(length: int, span: int | None, most_turns: float) -> Split | None:
+    """With as many turns as are allowed. Each is a segment of ``span`` steps, or else one step."""
+    turns = int(min(length // (span or 1), most_turns))
+    turns -= 0 < length - turns * (span or 1) < _SHORTEST_LOOP
+    lengths = (turns,) if span is None else (turns, span)
+    return Split(lengths, length - math.prod(lengths)) if turns >= _SHORTEST_LOOP else None
 
 
 def _inner_lengths(

@@ -49,7 +49,7 @@ def in_backward(
         # XLA drops from a barrier what nothing reads after it, so it must get the latest form.
         if step.kind is Kind.VIEW and step.inputs and step.inputs[0] in pending:
             pending.update(dict.fromkeys(step.outputs, pending.pop(step.inputs[0])))
-        pending.update(dict.fromkeys(early.intersection(step.outputs), step))
+        pending.update({value: step for value in step.outputs if value in early})
         yield from after(step.outputs)
 
 
@@ -60,11 +60,15 @@ def before_products(
     pending: list[Value] = []
     for step in steps:
         if pending and step.kind >= Kind.PRODUCT and step.inputs:
-            operand = max(step.inputs, key=lambda value: (value.step is not None, value.size))
-            yield barrier([*dict.fromkeys([operand, *pending])])
+            yield barrier([*dict.fromkeys([largest_operand(step), *pending])])
             pending = []
         yield step
         pending += [v for v in step.outputs if v in saved and v.size >= target.small // 8]
+
+
+def largest_operand(step: Step) -> Value:
+    """A barrier on it holds ``step`` back. One that is computed is better than a weight."""
+    return max(step.inputs, key=lambda value: (value.step is not None, value.size))
 
 
 def after_the_loss(joint: Joint, read_first: Collection[Value], target: Target) -> Iterator[Step]:

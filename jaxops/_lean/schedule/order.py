@@ -15,11 +15,17 @@ from jaxops._lean.graph import chains
 from jaxops._lean.graph.graph import Graph, Step, Value, dependents, pruned
 from jaxops._lean.graph.joint import Joint, read_by
 from jaxops._lean.graph.rules import Kind
+from jaxops._lean.graph.work import Work
 from jaxops._lean.options import clamps
 from jaxops._lean.plan import Fate, Region
-from jaxops._lean.schedule import barriers, links
-from jaxops._lean.schedule.steps import PACK, unpacking
-from jaxops._lean.schedule.weight_gradients import by_products, weight_gradients, worth_making_early
+from jaxops._lean.schedule import barriers, copies, links
+from jaxops._lean.schedule.steps import PACK, TO_HOST, fetching, unpacking
+from jaxops._lean.schedule.weight_gradients import (
+    by_products,
+    last_products,
+    weight_gradients,
+    worth_making_early,
+)
 
 Fates = Mapping[Value, Fate] | None
 
@@ -42,19 +48,42 @@ class Scheduler:
         self._joint, self._target = joint, region.target
         # In a loop no repeat can merge with its original, and a barrier would copy a slice.
         self._no_barrier = set(joint.forward.inputs) if region.iterations > 1 else set()
+        if region.is_offloaded:  # What comes from the host is a copy already.
+            self._no_barrier -= {joint.forward.inputs[i] for i in region.stored_only_if_saved}
         self._position = {v: i for i, step in enumerate(joint.forward.steps) for v in step.outputs}
         self._unpacking = functools.cache(unpacking)
+        self._fetching = functools.cache(fetching)
         self._anchors = functools.cache(self._find_anchors)
         self._weight_gradients = functools.cache(weight_gradients)
         self._between_links = functools.cache(self._find_between_links)
         self._states = chains.leaving(joint.forward.steps, joint.link_of)
 
     def backward(self, backward: Graph, fates: Fates) -> BackwardSchedule:
-        """A step that needs no cotangent, as a repeat, waits for the anchor of its first reader."""
         if fates is None:
             read = read_by(backward)
             graph = Graph([*read, *backward.inputs], backward.steps, backward.outputs)
             return BackwardSchedule(graph, read)
+        steps, saved, waiting = self._with_repeats(backward, fates)
+        gradients = self._weight_gradients(backward, self._target)
+        early = worth_making_early(gradients, steps, set(saved)) | self._between_links(backward)
+        if fetches := {v: self._fetching(v) for v in saved if fates.get(v) is Fate.OFFLOAD}:
+            makers, link = self._makers(backward), self._target.link
+            steps = [*copies.coming_back(steps, fetches, makers, waiting, link)]
+            saved = [fetches[value].inputs[0] if value in fetches else value for value in saved]
+            # To have work beside a copy, XLA puts off whatever nothing waits for.
+            early |= last_products(backward)
+        inputs = [*saved, *backward.inputs]
+        steps = [*barriers.in_backward(steps, inputs, waiting, early, self._target)]
+        steps = self._with_links_apart(steps, self._between_links(backward))
+        return BackwardSchedule(Graph(inputs, steps, backward.outputs), saved, waiting[None])
+
+    def _with_repeats(
+        self, backward: Graph, fates: Mapping[Value, Fate]
+    ) -> tuple[list[Step], list[Value], barriers.Waiting]:
+        """The steps, the saved values that they read, and what each anchor holds back.
+
+        A step that needs no cotangent, as a repeat, waits for the anchor of its first reader.
+        """
         steps: list[Step] = []
         made = set(backward.inputs)
         saved: dict[Value, None] = {}
@@ -94,11 +123,25 @@ class Scheduler:
             steps.append(step)
             made.update(step.outputs)
         provide(backward.outputs, None)
-        inputs = [*saved, *backward.inputs]
-        early = worth_making_early(gradients, steps, saved) | self._between_links(backward)
-        steps = [*barriers.in_backward(steps, inputs, waiting, early, self._target)]
-        steps = self._with_links_apart(steps, self._between_links(backward))
-        return BackwardSchedule(Graph(inputs, steps, backward.outputs), [*saved], waiting[None])
+        return steps, [*saved], waiting
+
+    def _makers(self, backward: Graph) -> copies.Anchors:
+        found, last = dict.fromkeys(self._anchors(backward).values()), last_products(backward)
+        return {
+            v.step: v for v in found if v and v.step and v not in self._position and v not in last
+        }
+
+    def offloading(
+        self, fates: Mapping[Value, Fate], allowance: Work
+    ) -> tuple[dict[Value, Fate], Work]:
+        """With as many of the saved values on the host as the allowance pays for."""
+        backward = self._joint.whole_backward
+        steps, saved, _ = self._with_repeats(backward, fates)
+        out = copies.Timeline.forward(self.forward(BackwardSchedule(backward, saved), fates).steps)
+        back = copies.Timeline.backward(steps, self._makers(backward))
+        plain = {value for value in saved if fates.get(value) is Fate.SAVE} - {*self._joint.outputs}
+        chosen, work = copies.choose(plain, out, back, allowance, self._target)
+        return {**fates, **dict.fromkeys(chosen, Fate.OFFLOAD)}, work
 
     def _with_links_apart(self, steps: Sequence[Step], cotangents: set[Value]) -> list[Step]:
         handed_on = self._states | cotangents
@@ -145,10 +188,12 @@ class Scheduler:
         if fates is None:
             return pruned(Graph(forward.inputs, forward.steps, outputs))
         packing = {v.step.inputs[0]: v.step for v in saved if v.step and v.step.operation is PACK}
+        on_host = {v: v.step.inputs[0] for v in saved if v.step and v.step.operation is TO_HOST}
+        saved = [on_host.get(value, value) for value in saved]
         steps = []
         for step in forward.steps:
             steps += [step, *(packing[value] for value in step.outputs if value in packing)]
-        live = pruned(Graph(forward.inputs, steps, outputs)).steps
+        live = pruned(Graph(forward.inputs, steps, [*self._joint.outputs, *saved])).steps
         late = set(saved) - materialised(live)
         if self._target.is_partitioned:  # Indices behind a barrier would be sent a second time.
             late -= {value for step in live if step.rule.is_lookup for value in step.inputs}
@@ -156,6 +201,8 @@ class Scheduler:
         if not self._target.is_gpu:
             live = [*barriers.before_sums(live, self._target)]
         live = self._with_links_apart(live, set())
+        if on_host:
+            live = [*copies.going_out(live, [*on_host], self._target.link)]
         live += barriers.after_the_loss(self._joint, backward.read_first, self._target)
         return Graph(forward.inputs, live, outputs)
 

@@ -9,13 +9,24 @@ from jaxops._lean.graph.rules import Kind
 
 def weight_gradients(backward: Graph, target: Target) -> set[Step]:
     """The products and large sums that no product needs."""
+    needed = _needed_by_products(backward)
+    return {
+        s for s in backward.steps if _sums_over_batch(s, target) and needed.isdisjoint(s.outputs)
+    }
+
+
+def last_products(backward: Graph) -> set[Value]:
+    """The results that no product needs, also of a call or a loop that has products in it."""
+    results = {value for step in backward.steps if step.flops for value in step.outputs}
+    return results - _needed_by_products(backward)
+
+
+def _needed_by_products(backward: Graph) -> set[Value]:
     needed: set[Value] = set()
     for step in reversed(backward.steps):
         if step.flops or not needed.isdisjoint(step.outputs):
             needed.update(step.inputs)
-    return {
-        s for s in backward.steps if _sums_over_batch(s, target) and needed.isdisjoint(s.outputs)
-    }
+    return needed
 
 
 def _sums_over_batch(step: Step, target: Target) -> bool:

@@ -1,6 +1,7 @@
 """Tries the most promising plans first, and keeps those that are worth their work."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 from jaxops._lean.graph.joint import Joint
@@ -12,7 +13,7 @@ from jaxops._lean.search.variant import Variant
 # The estimates of one search cover about this many steps in all, so a deep graph gets fewer.
 _STEPS_TO_ESTIMATE = 100_000
 _FEWEST_TRIALS, _MOST_TRIALS = 8, 32
-_BISECTIONS = 3
+_BISECTIONS, _BISECTIONS_TO_FIT = 3, 4
 _EVEN_LEVELS = 8
 
 _Ladder = tuple[Variant, Boundaries]  # Its plans repeat ever more costly steps.
@@ -21,8 +22,7 @@ _Ladder = tuple[Variant, Boundaries]  # Its plans repeat ever more costly steps.
 def candidates(plain: Joint, options: Sequence[Option], region: Region) -> list[Plan]:
     """Plans within the budget. The first is JAX's own."""
     variant = functools.cache(lambda taken: Variant.of(plain, taken, region))
-    steps = len(plain.forward.steps) + len(plain.whole_backward.steps)
-    trials = min(max(_STEPS_TO_ESTIMATE // max(steps, 1), _FEWEST_TRIALS), _MOST_TRIALS)
+    trials = min(max(_STEPS_TO_ESTIMATE // plain.size, _FEWEST_TRIALS), _MOST_TRIALS)
     chosen = selection.selections(options, region, trials // 4, lambda taken: variant(taken).quick)
     plans: dict[Plan, None] = {}
     for plan in _proposals([*map(variant, chosen)], region):
@@ -48,11 +48,17 @@ def _proposals(variants: Sequence[Variant], region: Region) -> Iterator[Plan]:
     if region.budget is not None:
         ladders = [(variant, variant.repeats.narrow) for variant in variants]
         yield from map(_fullest, ladders)
+        if region.memory is not None:
+            yield from _just_enough(ladders, region.memory)
         best_first = sorted(variants, key=lambda variant: _score((variant, variant.repeats.narrow)))
         for variant in best_first:
             for boundaries in (*variant.repeats.coarse, ()):
                 ladders.append((variant, boundaries))
                 yield _fullest(ladders[-1])
+            if region.memory is not None:
+                yield from _just_enough(ladders, region.memory)
+                if any(_fullest(ladder).ceiling <= region.memory for ladder in ladders):
+                    return
             for ladder in sorted(ladders, key=_score)[:2]:
                 yield from _with_less_work(ladder)
         ladders.sort(key=_score)
@@ -84,6 +90,23 @@ def _with_less_work(ladder: _Ladder) -> Iterator[Plan]:
             high, best = middle, min(best, plan, key=lambda plan: plan.score)
     rungs = variant.repeats.rungs(boundaries)
     yield from (variant.plan(boundaries, time) for time in rungs if low < time < variant.allowance)
+
+
+def _just_enough(ladders: Sequence[_Ladder], memory: float) -> Iterator[Plan]:
+    """Bisects for the least work that fits, on the two ladders that reach lowest."""
+    least = math.inf
+    for ladder in sorted(ladders, key=_score)[:2]:
+        variant, boundaries = ladder
+        if (fullest := _fullest(ladder)).ceiling > memory:
+            continue
+        least = min(least, fullest.work.time)
+        low, high = 0.0, least - variant.time_of_options
+        for _ in range(_BISECTIONS_TO_FIT if high > 0 else 0):
+            yield (plan := variant.plan(boundaries, middle := (low + high) / 2))
+            if plan.ceiling > memory:
+                low = middle
+            else:
+                high, least = middle, min(least, plan.work.time)
 
 
 def _evenly(ladder: _Ladder) -> Iterator[Plan]:

@@ -8,10 +8,13 @@ from jaxops._lean.tiles.options import TileOption, Tiler
 
 def with_larger_tiles(plan: Plan, plain: Joint, tiler: Tiler) -> Plan:
     """A loop that runs at another time than the peak may have much room, so that is tried first."""
-    target = plan.region.target
+    target, memory = plan.region.target, plan.region.memory
     at_peak = {each.step.origin for each in plan.estimate.alive if each.value is None}
     tight = {option.alike for option in plan.options if option.step in at_peak}
     little = target.spent_on_larger_tiles * plan.peak
+    if memory is not None and target.is_gpu:
+        # They may use a budget's spare room, even if they turn out twice as large as estimated.
+        little = max(little, (memory - plan.ceiling) / 2)
 
     def grown(option: Option, room: float) -> Option:
         if not isinstance(option, TileOption):
@@ -21,13 +24,16 @@ def with_larger_tiles(plan: Plan, plain: Joint, tiler: Tiler) -> Plan:
         return (larger.size > sized.size and tiler.option(option.area, larger)) or option
 
     tried = {tuple(option.step.operation.signature for option in plan.options)}
-    for room in (target.room_beside_the_peak * plan.peak, little):
+    # A step that runs again from its state has another peak than the one that was estimated.
+    much = 0 if plan.region.is_offloaded else target.room_beside_the_peak * plan.peak
+    for room in (max(much, little), little):
         options = tuple(grown(option, room) for option in plan.options)
         if (key := tuple(option.step.operation.signature for option in options)) in tried:
             continue
         tried.add(key)
         variant = Variant.of(plain, options, plan.region)
         larger = variant.plan(*plan.cut) if plan.cut else variant.unscheduled
-        if larger.peak <= plan.peak + little and larger.work.is_within(plan.work):
+        fits = memory is None or larger.ceiling <= max(memory, plan.ceiling)
+        if fits and larger.peak <= plan.peak + little and larger.work.is_within(plan.work):
             return larger
     return plan

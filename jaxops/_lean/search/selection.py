@@ -18,10 +18,11 @@ def selections(
     options: Sequence[Option], region: Region, trials: int, plan: Planner
 ) -> list[Selection]:
     """Those that deserve a search for repeats, which gets the rest of the allowance."""
-    fullest = _best_within(options, region.budget or Work(), region.plain)
-    wanted = total(option.work for option in fullest)
+    fullest = _best_within(options, region.allowance, region.plain)
+    wanted = total(option.work for option in fullest).repeats
     shares = (0,) if trials < 4 else (0, 0.25, 0.5, 0.75)
-    smaller = (_best_within(options, wanted * share, region.plain) for share in shares)
+    allowances = (wanted * share + region.offload for share in shares)
+    smaller = (_best_within(options, allowance, region.plain) for allowance in allowances)
     found = dict.fromkeys([*smaller, fullest])
     return [*dict.fromkeys(_without_harm(taken, region, trials, plan) for taken in found)]
 

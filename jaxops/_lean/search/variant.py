@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 
 from jaxops._lean.cost.peak import estimate
-from jaxops._lean.graph.graph import Graph, Step
+from jaxops._lean.graph.graph import Graph, Step, Value
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.work import Work, total
 from jaxops._lean.options import clamps
-from jaxops._lean.plan import Option, Plan, Region
+from jaxops._lean.plan import Fate, Option, Plan, Region
 from jaxops._lean.schedule.order import Fates, Scheduler
 from jaxops._lean.schedule.steps import barrier
 from jaxops._lean.search.repeats import Boundaries, Repeats
@@ -20,7 +21,7 @@ class Variant:
         self._joint, self._options, self._region = joint, options, region
         self._scheduler = Scheduler(joint, region)
         self._work = total(option.work for option in options)
-        self._left = (region.budget or Work()) - self._work  # This is for repeats.
+        self._left = region.allowance - self._work  # This is for repeats and copies.
         self._repeating: dict[tuple[frozenset[Step], Work], Plan] = {}
         self.plan = functools.cache(self._plan_within)
 
@@ -38,7 +39,11 @@ class Variant:
     @property
     def allowance(self) -> float:
         """The time that repeats may take."""
-        return self._left.at_most(Work(math.inf, self.repeats.most.traffic)).time
+        return self._left.repeats.at_most(Work(math.inf, self.repeats.most.traffic)).time
+
+    @property
+    def time_of_options(self) -> float:
+        return self._work.time
 
     @functools.cached_property
     def unscheduled(self) -> Plan:
@@ -59,7 +64,11 @@ class Variant:
             key = self.repeats.within(boundaries, allowance, self._left)
         if key not in self._repeating:
             repeated, work = key
-            plan = self._planned(self.repeats.fates(repeated), work)
+            fates: Mapping[Value, Fate] = self.repeats.fates(repeated)
+            if self._left.host > 0:
+                fates, copies = self._scheduler.offloading(fates, self._left)
+                work += copies
+            plan = self._planned(fates, work)
             self._repeating[key] = dataclasses.replace(plan, cut=(boundaries, allowance))
         return self._repeating[key]
 

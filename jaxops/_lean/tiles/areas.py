@@ -58,17 +58,25 @@ class Areas:
     Args:
         can_tile: whether a step may join large arrays into one.
         smallest: the bytes of the smallest tile.
+        walls: no area holds one of these steps, or reaches from before one to after it.
 
     Attributes:
         in_the_way: each step that may not, with the bytes of the large array that it touches.
     """
 
-    def __init__(self, plain: Joint, can_tile: Callable[[Step], bool], smallest: int) -> None:
+    def __init__(
+        self,
+        plain: Joint,
+        can_tile: Callable[[Step], bool],
+        smallest: int,
+        walls: Collection[Step] = (),
+    ) -> None:
         self._graph = graph = plain.graph
         self._plain, self._smallest = plain, smallest
         self._readers, self._returned = readers(graph.steps), set(graph.outputs)
         self._position = {step: index for index, step in enumerate(graph.steps)}
-        self._excluded = {step for step in graph.steps if not can_tile(step)}
+        self._excluded = {step for step in graph.steps if step in walls or not can_tile(step)}
+        self._depths = _walls_before(graph.steps, walls)
         self._excluded |= _masks_from(self._excluded, graph.steps)
         self._weights = self._find_weights()
         self._cheap = functools.cache(self._find_cheap)
@@ -135,7 +143,7 @@ class Areas:
                 continue
             groups.add(step)
             for value in [v for v in large if v not in cheap] or large:
-                if value.step in groups:
+                if value.step in groups and self._depths[value.step] == self._depths[step]:
                     groups.merge(step, value.step)
         return groups.subsets()
 
@@ -224,6 +232,15 @@ class Areas:
             if not found.isdisjoint(step.outputs):
                 found |= tangents.intersection(step.inputs)
         return found
+
+
+def _walls_before(steps: Sequence[Step], walls: Collection[Step]) -> dict[Step | None, int]:
+    """For each step, the most on any way to it."""
+    found: dict[Step | None, int] = {}
+    for step in steps:
+        before = max((found.get(value.step, 0) for value in step.inputs), default=0)
+        found[step] = before + (step in walls)
+    return found
 
 
 def _masks_from(excluded: Collection[Step], steps: Sequence[Step]) -> set[Step]:

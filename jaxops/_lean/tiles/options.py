@@ -40,6 +40,10 @@ class TileOption(Option):
         return True
 
     @property
+    def tile_bytes(self) -> float:
+        return self.sized.tile_bytes
+
+    @property
     def replaces(self) -> Step:
         return self.area.largest.maker
 
@@ -89,6 +93,22 @@ class Tiler:
         It is empty unless one has more than ``fewest_tiles``.
         """
         found = [*self._options(self._wide, set(), True, fewest_tiles)]
+        return self._with_the_rest(found, self.around_arrays) if found else []
+
+    def between_kernels(self) -> list[Option]:
+        """With a loop around all that lies between two fused kernels, such as attention's.
+
+        Those need all the rows at once. In a long sequence, nothing else then has to be whole.
+        """
+        ops = (option for option in self._others if option.work and not option.children)
+        walls = {step for option in ops for step in option.covers}
+        calls = (step for step in self._plain.graph.steps if step.rule.is_custom)
+        walls.update(step for step in calls if step.kind >= Kind.PRODUCT and not step.flops)
+        if not walls:
+            return []
+        areas = Areas(self._plain, self._can_tile, self._region.target.smallest_tile, walls)
+        chains = sorted(itertools.chain(*_narrow_and_wide(areas)), key=lambda c: -len(c[-1].own))
+        found = [*self._options(chains, set(), True, 1)]
         return self._with_the_rest(found, self.around_arrays) if found else []
 
     def _options(

@@ -78,6 +78,7 @@ def smallest_efficient(tiling: Tiling, target: Target, is_wide: bool) -> Sized:
         tiled_bytes / (_ARRAYS_IN_A_TILE * target.smallest_tile),
         max(rows / target.fewest_rows, _FEW_TILES),
     )
+    count *= target.finer_tiles if count > 1 else 1
     return Sized(tiling, tiling.length, tiled_bytes, whole).in_tiles(count)
 
 

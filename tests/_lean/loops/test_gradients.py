@@ -15,6 +15,7 @@ from jax.sharding import AxisType
 import jaxops
 from jaxops._lean.loops.split import Split
 from jaxops._lean.plans import listening
+from tests.helpers import matrix_cell
 from tests.support import programs
 from tests.support.lean import (
     assert_close,
@@ -43,8 +44,8 @@ def arguments():
     return normal((8, 8), (4, 8), (LENGTH, 4, 8), dtype=float)
 
 
-def check(function, *args, through=results, split=SPLIT, position=-1):
-    with in_nested_loops(split, position), listening() as plans:
+def check(function, *args, through=results, split=SPLIT, position=-1, **choices):
+    with in_nested_loops(split, position, **choices), listening() as plans:
         ours = through(jaxops.lean(function, recompute=1), *args)
     assert loops_in(plans.values())
     assert_close(ours, through(function, *args), 1e-11)
@@ -160,6 +161,16 @@ LOOPS = {
 def test_each_kind_of_loop(name):
     # Under its last plan a map saves nothing, and has no need of nested loops.
     check(LOOPS[name], *arguments(), position=0 if name == "map" else -1)
+
+
+ON_THE_HOST = {"residuals": Split((9,), 2), "states": Split((11, 1), 0)}
+SUBTLE = "reversed", "carries that change places", "an unused singular carry"
+
+
+@pytest.mark.parametrize("split", ON_THE_HOST.values(), ids=ON_THE_HOST)
+@pytest.mark.parametrize("name", [matrix_cell(n, id=n, quick=n in SUBTLE) for n in LOOPS])
+def test_with_stacks_on_the_host_and_another_plan_for_the_tail(name, split):
+    check(LOOPS[name], *arguments(), split=split, position=0, tail_position=-1, overlaps=True)
 
 
 def total(function):
@@ -318,9 +329,11 @@ def test_flax_s_and_haiku_s_loops():
 CASES = st.fixed_dictionaries(
     {
         "body": programs.programs(depth=1, longest=4),
-        "lengths": st.lists(st.integers(1, 3), min_size=2, max_size=3).map(tuple),
+        "lengths": st.lists(st.integers(1, 3), min_size=1, max_size=3).map(tuple),
         "tail": st.integers(0, 2),
         "position": st.integers(0, 2),
+        "tail_position": st.none() | st.integers(0, 2),
+        "overlaps": st.none() | st.booleans(),
         "reverse": st.booleans(),
         "unroll": st.integers(1, 2),
         "result": st.integers(0, 1),
@@ -331,7 +344,8 @@ CASES = st.fixed_dictionaries(
 def check_random(case):
     split = Split(case["lengths"], case["tail"])
 
-    def function(x, y, key, is_stock=False):
+    def function(x, y, key, is_stock=False, wrap=lambda step: step):
+        @wrap
         def step(carry, pair):
             (state, key), (scale, shift) = carry, pair
             key, own = jax.random.split(key)
@@ -345,13 +359,15 @@ def check_random(case):
         return (last, means)[case["result"]]
 
     args = *normal(*[(programs.SIDE,) * 2] * 2, dtype=float), jax.random.key(0)
-    with in_nested_loops(split, case["position"]), listening() as plans:
+    choices = {name: case[name] for name in ("position", "tail_position", "overlaps")}
+    with in_nested_loops(split, **choices), listening() as plans:
         ours = results(jaxops.lean(function, recompute=1), *args)
     assert loops_in(plans.values())
-    assert_close_to_stock(ours, functools.partial(function, is_stock=True), args, 1e-10)
+    stock = functools.partial(function, is_stock=True)
+    assert_close_to_stock(ours, stock, args, 1e-10, functools.partial(stock, wrap=jax.checkpoint))
 
 
-@settings(max_examples=4)
+@settings(max_examples=6)
 @given(CASES)
 def test_a_few_random_loops(case):
     check_random(case)

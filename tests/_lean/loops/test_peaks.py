@@ -164,7 +164,7 @@ def test_a_carry_that_no_gradient_needs_is_not_kept():
         return jnp.sin(lax.fori_loop(0, 1024, step, (state, jnp.zeros((1024, 128))))[1]).sum()
 
     (loop,) = loops_in([plan_of(loss, STATE, STATE, recompute=1 / 3)])
-    assert [value.shape for value in loop.state] == [(), STATE.shape]
+    assert [value.shape for value in loop.way.iteration.whole.state] == [(), STATE.shape]
 
 
 def test_of_its_stacked_results_only_those_that_are_read_take_memory():

@@ -8,11 +8,12 @@ import pytest
 
 import jaxops
 from jaxops._base.compat import JAX_VERSION
+from jaxops._lean.plans import listening
 from jaxops._report.compiler import tracing_for
 from tests.helpers import matrix_cell
 from tests.support import ordinary
 from tests.support.large_arrays import PROGRAMS, at_once
-from tests.support.lean import plan_of, tiles_in
+from tests.support.lean import assert_close, normal, plan_of, tiles_in
 
 NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
 # The allowance, and the most MiB.
@@ -48,6 +49,22 @@ def test_a_head_whose_kernel_is_about_as_large_as_its_logits(name, gpu_compiler)
     loss, types = ordinary.PROGRAMS[name](1, jnp.bfloat16)
     stock, ours = (jaxops.report(f, *types, target="h100") for f in (loss, jaxops.lean(loss)))
     assert ours.temp_bytes <= 0.6 * stock.temp_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["distillation", "alibi"])
+def test_on_a_card(name):
+    loss, types = PROGRAMS[name](2, jnp.float32)
+    loss = functools.partial(loss, at_once)
+
+    def filled(like):
+        return (normal(like.shape)[0] / 8).astype(like.dtype)
+
+    arguments = jax.tree.map(filled, types)
+    with listening() as plans:
+        ours = jax.jit(jax.grad(jaxops.lean(loss, recompute=2 / 3), has_aux=True))(*arguments)
+    assert tiles_in(plans.values())
+    assert_close(ours[0], jax.jit(jax.grad(loss, has_aux=True))(*arguments)[0], 1e-3)
 
 
 def rows_in_a_tile(elsewhere):

@@ -21,6 +21,7 @@ class Style:
         policy: if set, each block is checkpointed with it.
         fused_attention: what stands for a fused causal attention of ``(query, key, value)``.
         recompute: if set, the loss goes through ``jaxops.lean`` with it.
+        memory: likewise.
         fused_head: whether a language model ends in ``jaxops.linear_cross_entropy``.
     """
 
@@ -29,6 +30,7 @@ class Style:
     dtype: Any = jnp.bfloat16
     fused_attention: Callable[..., Array] | None = None
     recompute: float | None = None
+    memory: float | None = None
     fused_head: bool = False
 
     def block(self, module: type, in_scan: bool = False) -> Any:
@@ -68,8 +70,10 @@ class Model:
             variables = {"params": parameters, **state}
             return module.apply(variables, *batch, rngs={"dropout": key}, mutable=list(state))
 
-        chosen = loss if style.recompute is None else jaxops.lean(loss, recompute=style.recompute)
-        return jax.value_and_grad(chosen, has_aux=True)
+        if style.recompute is None and style.memory is None:
+            return jax.value_and_grad(loss, has_aux=True)
+        lean = jaxops.lean(loss, recompute=style.recompute, memory=style.memory)
+        return jax.value_and_grad(lean, has_aux=True)
 
 
 def classification_loss(logits: Array, labels: Array) -> Array:
