@@ -60,18 +60,19 @@ examples: $(DEV)/.ready
 	$(DEV)/bin/python -m examples.haiku_cnn
 
 figures: $(DEV)/.ready
-	for name in reference accuracy quantization memory tiles loops estimate meshes lean placed_ops transformer_ops gpu speed; do \
+	for name in reference accuracy quantization memory tiles loops estimate budgets context meshes lean placed_ops transformer_ops gpu speed; do \
 		$(DEV)/bin/python -m benchmarks.$$name --write || exit 1; \
 	done
 
-# With PYTHON's own packages, so it needs no network. Each part has a time limit, and all three run.
+# With PYTHON's own packages, so it needs no network. Each part has a time limit, and all four run.
 gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 gpu:
 	status=0; \
-	$(PYTHON) -m jaxops tune --seconds 190 || status=1; \
+	$(PYTHON) -m jaxops tune --seconds 150 || status=1; \
 	timeout 130 $(PYTHON) -m pytest -q -m gpu -n auto --maxprocesses 12 || status=1; \
-	JAXOPS_TUNING=jaxops-tuning.json XLA_PYTHON_CLIENT_MEM_FRACTION=0.45 timeout 190 \
+	JAXOPS_TUNING=jaxops-tuning.json XLA_PYTHON_CLIENT_MEM_FRACTION=0.45 timeout 170 \
 		$(PYTHON) -m benchmarks.memory --seconds 4 --only 'gpu: (GPT-2|Llama$$|ResNet)' || status=1; \
+	timeout 100 $(PYTHON) -m benchmarks.on_card || status=1; \
 	exit $$status
 
 env: $(DEV)/.ready

@@ -31,6 +31,12 @@ def _untimed_contenders() -> Iterator[str]:
         for contender, cell in zip(contenders, cells, strict=False):
             if not cell.endswith("%)"):
                 yield f"benchmarks.gpu gave no time for {op} on {contender}."
+    if importlib.util.find_spec("optax"):
+        from benchmarks import on_card
+
+        for row in on_card.rows(shrink=32, seconds=0.01, quick=True):
+            if not row["`lean`"].endswith("×)"):
+                yield f"benchmarks.on_card gave no time for {row['Program']}."
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from benchmarks.speed.timing import quartiles
 from benchmarks.tables import RESULTS, markdown, publish
 from jaxops._report.compiler import lower_for, peak_bytes
 from tests.support.models import transformers
+from tests.support.models.costs import cost
 from tests.support.models.style import Model, Style, classification_loss
 
 _DEPTH, _ROUNDS = 48, 3
@@ -24,8 +25,8 @@ _DEEP = {
 }
 
 
-def _compile_seconds(model: Model, recompute: float | None) -> float:
-    style = Style(dtype=jnp.float32, recompute=recompute)
+def _compile_seconds(model: Model, options: dict[str, Any]) -> float:
+    style = Style(dtype=jnp.float32, **options)
     arguments = model.argument_types(style)
     jax.clear_caches()
     start = time.perf_counter()
@@ -35,7 +36,9 @@ def _compile_seconds(model: Model, recompute: float | None) -> float:
 
 def _compile_rows() -> Iterator[list[str]]:
     for name, model in _DEEP.items():
-        rounds = [[_compile_seconds(model, r) for r in (None, 0, 1 / 3)] for _ in range(_ROUNDS)]
+        budget = 0.6 * cost(model, Style(dtype=jnp.float32, recompute=0), "cpu").peak_bytes
+        options: Any = {}, {"recompute": 0}, {"recompute": 1 / 3}, {"memory": budget}
+        rounds = [[_compile_seconds(model, each) for each in options] for _ in range(_ROUNDS)]
         stock, *others = map(list, zip(*rounds, strict=True))
         ratios = ("{1:.2f}× ({0:.2f}–{2:.2f})".format(*quartiles(times, stock)) for times in others)
         yield [name, f"{median(stock):.1f} s", *ratios]
@@ -71,5 +74,5 @@ if __name__ == "__main__":
     page, write = f"{RESULTS}/models.md", parser.parse_args().write
     header = ["For", "Stock", "lean", "import"]
     publish(page, "per example", markdown(header, _per_example_rows()), write)
-    header = ["Model", "Stock", "lean", "lean 1/3"]
+    header = ["Model", "Stock", "lean", "lean 1/3", "lean, with 0.6 of its peak as memory"]
     publish(page, "compile", markdown(header, _compile_rows()), write)
