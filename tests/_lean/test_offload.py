@@ -70,6 +70,15 @@ AROUND = {
 }
 
 
+def taking_turns(rows, columns):
+    """Every pair, of which one in each row runs without ``--full``."""
+    return [
+        pytest.param(row, column, marks=[] if i % len(columns) == j else [pytest.mark.full])
+        for i, row in enumerate(rows)
+        for j, column in enumerate(columns)
+    ]
+
+
 def check(loss, *arguments, around="plain", recompute=0):
     with with_a_host(), listening() as plans:
         gradient = jax.grad(jaxops.lean(loss, offload="1GB", recompute=recompute))
@@ -85,13 +94,14 @@ def small_arguments():
 
 @pytest.mark.usefixtures("quick_compile")
 class TestGradients:
-    @pytest.mark.parametrize("around", AROUND)
-    @pytest.mark.parametrize("loss", [unrolled, scanned])
+    @pytest.mark.parametrize(("around", "loss"), taking_turns(AROUND, [unrolled, scanned]))
     def test_under_other_transformations(self, loss, around):
         check(loss, *small_arguments(), around=around)
 
-    @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-    @pytest.mark.parametrize("loss", [unrolled, scanned, per_shard])
+    @pytest.mark.parametrize(
+        ("loss", "axis_type"),
+        taking_turns([unrolled, scanned, per_shard], [AxisType.Auto, AxisType.Explicit]),
+    )
     def test_on_a_mesh(self, loss, axis_type):
         kernels, x = small_arguments()
         with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):

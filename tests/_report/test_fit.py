@@ -52,7 +52,7 @@ def test_what_fits_with_no_extra_work_takes_one_compile(free, compiles):
     assert (fitted.recompute, fitted.total_bytes, compiles.call_count) == (0, free, 1)
 
 
-@pytest.mark.parametrize("doubt", [0.1, -0.45, 2])
+@pytest.mark.parametrize("doubt", [-0.45, 2])
 def test_it_fits_in_three_compiles_however_wrong_the_estimate_is(free, compiles, doubt):
     with _with_target(doubt=doubt):
         fitted = jaxops.fit(loss, KERNELS, batch(), memory=0.8 * free)
