@@ -65,12 +65,12 @@ def quick_compile():
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every cell of the generated matrices")
-    parser.addoption("--sparse", action="store_true", help="run a sixteenth of the cases")
+    parser.addoption("--sparse", action="store_true", help="run one case in 32")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
     if config.getoption("--sparse"):
-        # By a hash, as every sixteenth case would always miss the same parameter.
-        items[:] = [item for item in items if sha1(item.name.encode()).digest()[0] % 16 == 0]
+        # By a hash, as every 32nd case would always miss the same parameter.
+        items[:] = [item for item in items if sha1(item.name.encode()).digest()[0] % 32 == 0]

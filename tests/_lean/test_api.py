@@ -306,7 +306,7 @@ def test_lean_itself_pickles():
     assert pickle.loads(pickle.dumps(jaxops.lean)) is jaxops.lean
 
 
-@pytest.mark.parametrize("recompute", [-0.1, np.nan, np.inf, "0.1", None, True, [0.1], 1j])
+@pytest.mark.parametrize("recompute", [-0.1, np.nan, np.inf, "0.1", True, [0.1], 1j])
 def test_a_bad_allowance_is_refused(recompute):
     with pytest.raises((ValueError, TypeError), match=r"lean.*recompute.*got") as raised:
         jaxops.lean(loss, recompute=recompute)

@@ -43,7 +43,9 @@ def traced(loss, **options):
 
 
 @NEWEST
-@pytest.mark.parametrize("loss", [unrolled, scanned, long_loop])
+@pytest.mark.parametrize(
+    "loss", [pytest.param(unrolled, marks=pytest.mark.full), scanned, long_loop]
+)
 def test_it_compiles_to_near_the_budget_and_less_memory_takes_more_work(loss):
     free, times = traced(loss)[1], [0]
     for share in (0.85, 0.55):

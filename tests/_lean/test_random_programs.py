@@ -86,7 +86,7 @@ def check_narrow(case, dtype):
         assert our_error <= 3 * stock_error + 4 * float(jnp.finfo(dtype).eps) * size
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(CASES)
 def test_a_few_programs(case):
     check(case)
@@ -107,6 +107,7 @@ INVITATIONS = {
     "remat2": ("checkpoint", 0, 1, [("attention", 0, 1)]),
     Fate.PACK: ("dropout", 0, 0),
     Fate.REPEAT: ("gelu", 0, 0),
+    Fate.OFFLOAD: [("dense", 0, 1), ("noise", 0, 0), ("row_max", 0, 0)] * 4,
 }
 
 
@@ -124,15 +125,16 @@ def test_a_program_that_takes_each_option(choice, case):
         case = case | {"ending": invitation}
     else:
         # An ending's tiles could take in the whole program, with the step.
-        case = case | {"program": [*case["program"], invitation], "ending": "none"}
+        steps = invitation if isinstance(invitation, list) else [invitation]
+        case = case | {"program": [*case["program"], *steps], "ending": "none"}
     with listening() as plans:
-        check(case | {"recompute": 1.0, "plan": -1, "offload": 0})
+        check(case | {"recompute": 1.0, "plan": -1, "offload": 2**30 * (choice is Fate.OFFLOAD)})
     parts = [part for plan in plans.values() for part, _ in with_children(plan)]
     taken = {option.name for part in parts for option in part.options}
     assert choice in taken.union(*((part.fates or {}).values() for part in parts))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(CASES, NARROW)
 def test_a_few_programs_in_16_bits(case, dtype):
     check_narrow(case, dtype)

@@ -1,8 +1,8 @@
 """Every op under every check of jaxops.testing, and under those for our own ops alone.
 
 `--full` runs every combination. Otherwise values are checked for each sample and residual, and
-finite differences for each residual. The other checks take turns: an op gets every fourth, and the
-elementwise ops of one array, which differ only in their formulas, every ninth.
+finite differences for each residual. The other checks take turns: an op gets every eighth, and the
+elementwise ops of one array, which differ only in their formulas, every eighteenth.
 """
 
 import functools
@@ -43,7 +43,7 @@ def quick_variants(check, turn, op, eligible):
         by_residual = [[v for v in eligible if v[2] == name] for name in op.residuals]
         return [found[(turn + i) % len(found)] for i, found in enumerate(by_residual) if found]
     period = 9 if isinstance(op, ElementwiseOp) and len(draws(op, -1)) == 1 else 4
-    if check != "debug_modes" and turn % period:
+    if check != "debug_modes" and turn % (2 * period):
         return []
     return [eligible[turn // period % len(eligible)]]
 

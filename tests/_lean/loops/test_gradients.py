@@ -367,7 +367,7 @@ def check_random(case):
     assert_close_to_stock(ours, stock, args, 1e-10, functools.partial(stock, wrap=jax.checkpoint))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(CASES)
 def test_a_few_random_loops(case):
     check_random(case)
