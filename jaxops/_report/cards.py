@@ -1,8 +1,8 @@
 """The GPUs that can be named as a target, described for XLA's compiler.
 
 The figures of the H100, the H200, the B200 and the 80 GB A100 are those that OpenXLA publishes. The
-others' are from NVIDIA's specifications, and its limits for each compute capability. The memory of
-the 40 GB A100, the L40S, the A10G and the T4 is rounded down to allow for error correction.
+L4's and the RTX 4090's are from NVIDIA's specifications, and its limits for compute capability 8.9.
+The others' are approximate, and their memory is rounded down to allow for error correction.
 """
 
 from typing import NamedTuple

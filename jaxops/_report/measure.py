@@ -35,7 +35,7 @@ def measure(traced: TracedStep, also_undonated: bool = False) -> Report:
     flops, complete = (
         (None, True) if stood_in else count_flops(compiled, program.jaxpr, step.target)
     )
-    target, devices = step.target or jax.default_backend(), traced.mesh.size if traced.mesh else 1
+    target, devices = step.target or jax.default_backend(), traced.devices
     host = compiler.host_bytes(compiled)
     caveats = {
         _ESTIMATE: step.target not in (None, "cpu"),

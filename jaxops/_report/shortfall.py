@@ -22,9 +22,7 @@ def shortfall(step: GradientStep, attempts: Attempts) -> str:
     fixed = "arguments and results, such as weights and gradients"
     if step.optimizer:
         fixed = "the weights, the optimiser's state and the other arguments"
-    devices = (traced.mesh.size if traced.mesh else 1) * 2 ** math.ceil(
-        math.log2(least.total / limit)
-    )
+    devices = traced.devices * 2 ** math.ceil(math.log2(least.total / limit))
     lines = [
         f"jaxops.fit: nothing fits in memory of {size_text(limit)}. The least is "
         f"{size_text(least.total)}.",
@@ -33,8 +31,9 @@ def shortfall(step: GradientStep, attempts: Attempts) -> str:
         *_smaller_batch(step, attempts, least),
         f"It needs about {devices:,} devices, with the batch and the weights split over them.",
     ]
-    if traced.plan and traced.plan.region.target.link and least.excess < least.peak:
-        lines += ["Saved values could also wait on the host, with offload."] * (not attempts.host)
+    has_host = traced.plan and traced.plan.region.target.link
+    if has_host and not attempts.host and least.excess < least.peak:
+        lines.append("Saved values could also wait on the host, with offload.")
     return "\n".join(lines)
 
 

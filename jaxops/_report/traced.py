@@ -90,6 +90,10 @@ class TracedStep:
             return compiler.compile_for(self.step.target, lowered)
 
     @property
+    def devices(self) -> int:
+        return self.mesh.size if self.mesh else 1
+
+    @property
     def plan(self) -> Plan | None:
         """That of the outermost ``lean``."""
         return self.plans[-1] if self.plans else None

@@ -2,7 +2,7 @@
 
 import re
 
-# For each card, its maker's dense 16-bit TFLOP/s, and what its link carries each way in GB/s.
+# These are rough and unmeasured: dense 16-bit TFLOP/s, and the GB/s of the link each way.
 _CARDS = {
     "T4": (65, 12),
     "V100": (125, 12),

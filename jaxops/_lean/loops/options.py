@@ -12,7 +12,7 @@ from jaxops._lean.graph.rules import Kind, Rule, iterations
 from jaxops._lean.graph.work import Work, total
 from jaxops._lean.loops.derivative import NestedScan
 from jaxops._lean.loops.iteration import Iteration
-from jaxops._lean.loops.prices import LONG, Prices, steps_in
+from jaxops._lean.loops.prices import LONG, Prices, highest_price, steps_in
 from jaxops._lean.loops.split import Split
 from jaxops._lean.loops.ways import OnTheHost, Way, nested, sizes_of, with_two_plans
 from jaxops._lean.plan import Option, Plan, Region
@@ -44,7 +44,8 @@ def loop_options(
     differentiable = [i for i, value in enumerate(loop.outputs) if value in outer.with_tangents]
     wanted = {*outer.graph.outputs, *readers(outer.graph.steps)}
     read = tuple(i for i, value in enumerate(loop.outputs) if value in wanted)
-    prices = {each: Prices(each, outer) for each in (Iteration(loop, plan) for plan in plans)}
+    highest = highest_price(loop, outer)
+    prices = {each: Prices(each, highest) for each in (Iteration(loop, plan) for plan in plans)}
     for way in _ways(prices, region):
         split, children = way.split, tuple(each.plan for each in way.iterations)
         sizes, price = sizes_of(way.iteration, region), prices[way.iteration]

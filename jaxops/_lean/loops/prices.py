@@ -22,8 +22,8 @@ LONG = 64
 class Prices:
     """For one step. A step that is ``alone`` in its segment need not make the next state."""
 
-    def __init__(self, iteration: Iteration, outer: Joint) -> None:
-        self._iteration, self._highest = iteration, _highest_price(iteration.loop, outer)
+    def __init__(self, iteration: Iteration, highest: Work) -> None:
+        self._iteration, self._highest = iteration, highest
         self.real = functools.cache(self._real)
 
     def _real(self, alone: bool) -> Work:
@@ -59,7 +59,7 @@ def steps_in(step: Step) -> int:
     return iterations(step.equation) * max(inner, default=1)
 
 
-def _highest_price(loop: Step, outer: Joint) -> Work:
+def highest_price(loop: Step, outer: Joint) -> Work:
     """A long loop's step costs at most a third of both passes' FLOPs, even with frozen weights.
 
     Otherwise a part of it could not run again, and that part's memory would grow with the length.

@@ -23,7 +23,7 @@ class Split(NamedTuple):
     """Nested loops of these lengths, from the outermost, and then a ``tail`` of ordinary steps.
 
     The tail takes up the remainder, so no step is padding. It is never run again. Nor is a single
-    loop, which differs from the tail only in that its stacks may be on the host.
+    loop, which differs from the tail only in its plan or in having its stacks on the host.
     """
 
     lengths: tuple[int, ...]
