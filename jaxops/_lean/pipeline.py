@@ -11,6 +11,7 @@ from jaxops._lean.graph.jaxprs import from_jaxpr
 from jaxops._lean.graph.joint import Joint
 from jaxops._lean.graph.sharding import laid_out, mesh_in
 from jaxops._lean.graph.work import Work, total
+from jaxops._lean.loops.chunks import in_chunks
 from jaxops._lean.loops.options import LoopOption
 from jaxops._lean.options.replacements import matches
 from jaxops._lean.plan import NEARLY_WHOLE, PASSES_IN_A_STEP, Plan, Region, Request
@@ -59,6 +60,27 @@ def plan_for(plain: Joint, request: Request) -> Plan:
 
 def plans_of(plain: Joint, region: Region) -> list[Plan]:
     """A body's frontier, from JAX's own plan to the most work. A function's has only its last."""
+    plans, tiler = _candidates(plain, region)
+    tilers = dict.fromkeys(plans, tiler)
+    # A loop over chunks makes its products smaller, so it must promise as much as wide tiles.
+    lowest = min(plan.peak for plan in plans)
+    wanted = region.target.worth_wide_tiles * lowest
+    may_repeat = region.budget is not None and region.policy is None
+    if may_repeat and (chunked := in_chunks(plain, (lowest - wanted) / 2)):
+        others, tiler = _candidates(chunked, region)
+        tilers |= {plan: tiler for plan in others[1:] if plan.peak <= wanted}
+    plans = [*tilers]
+    kept = frontier(ranked(plans))[0 if region.iterations else -1 :]
+    if region.memory is not None and (fastest := best_of(plans[1:], region.memory)):
+        kept = [fastest]
+    return [
+        dataclasses.replace(with_larger_tiles(plan, tilers[plan]), blockers=tilers[plan].blockers)
+        for plan in kept
+    ]
+
+
+def _candidates(plain: Joint, region: Region) -> tuple[list[Plan], Tiler]:
+    """The first is JAX's own."""
     options = [*matches(plain.graph, region)]
     options += body_options(plain, region, plans_of)
     tiler = Tiler(plain, region, options)
@@ -75,9 +97,4 @@ def plans_of(plain: Joint, region: Region) -> list[Plan]:
     is_wanted = region.is_offloaded or (region.offload and not best_of(plans, region.memory or 0))
     if is_wanted and (between := tiler.between_kernels()):
         plans += candidates(plain, between, region)[1:]
-    kept = frontier(ranked(plans))[0 if region.iterations else -1 :]
-    if region.memory is not None and (fastest := best_of(plans[1:], region.memory)):
-        kept = [fastest]
-    found = (with_larger_tiles(plan, plain, tiler) for plan in kept)
-    blockers = tiler.blockers
-    return [dataclasses.replace(plan, blockers=blockers) for plan in found]
+    return plans, tiler

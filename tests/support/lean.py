@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from unittest import mock
 
@@ -18,6 +19,7 @@ from jaxops._lean.cost.target import Target
 from jaxops._lean.explain import with_children
 from jaxops._lean.graph.work import Work
 from jaxops._lean.loops import options as loops
+from jaxops._lean.loops.chunks import in_chunks
 from jaxops._lean.loops.host import Offload
 from jaxops._lean.loops.nest import kept_by
 from jaxops._lean.loops.ways import Way
@@ -170,7 +172,7 @@ def with_small_tiles(count=3, position=-1):
             convolves_fast_in_loops=True,
         ),
         mock.patch.object(axis, "smallest_efficient", small),
-        mock.patch.object(options, "_refusals", tuple),
+        mock.patch.object(options, "refusals", tuple),
         mock.patch.object(pipeline, "with_larger_tiles", lambda plan, *_: plan),
     ):
         yield
@@ -203,6 +205,20 @@ def in_nested_loops(split, position=-1, overlaps=None, tail_position=None):
         mock.patch.object(loops, "_ways", ways),
     ):
         yield
+
+
+@contextlib.contextmanager
+def in_chunks_of_time():
+    """Run the steps around each long scan in chunks with it. This lists the graphs that changed."""
+    plan_for, changed = pipeline.plan_for, []
+
+    def chunked(plain, request):
+        if joint := in_chunks(plain, -math.inf):
+            changed.append(joint.graph)
+        return plan_for(joint or plain, request)
+
+    with taking_plan(-1), mock.patch.object(pipeline, "plan_for", chunked):
+        yield changed
 
 
 def _taken(plans, kind):

@@ -1,12 +1,11 @@
 """Plans start with the smallest efficient tiles. Those grow while the peak hardly does."""
 
-from jaxops._lean.graph.joint import Joint
 from jaxops._lean.plan import Option, Plan
 from jaxops._lean.search.variant import Variant
 from jaxops._lean.tiles.options import TileOption, Tiler
 
 
-def with_larger_tiles(plan: Plan, plain: Joint, tiler: Tiler) -> Plan:
+def with_larger_tiles(plan: Plan, tiler: Tiler) -> Plan:
     """A loop that runs at another time than the peak may have much room, so that is tried first."""
     target, memory = plan.region.target, plan.region.memory
     at_peak = {each.step.origin for each in plan.estimate.alive if each.value is None}
@@ -31,7 +30,7 @@ def with_larger_tiles(plan: Plan, plain: Joint, tiler: Tiler) -> Plan:
         if (key := tuple(option.step.operation.signature for option in options)) in tried:
             continue
         tried.add(key)
-        variant = Variant.of(plain, options, plan.region)
+        variant = Variant.of(tiler.plain, options, plan.region)
         larger = variant.plan(*plan.cut) if plan.cut else variant.unscheduled
         fits = memory is None or larger.ceiling <= max(memory, plan.ceiling)
         if fits and larger.peak <= plan.peak + little and larger.work.is_within(plan.work):

@@ -52,7 +52,7 @@ class Tiler:
     """Combines tiles with the ``others``, which are the graph's other options."""
 
     def __init__(self, plain: Joint, region: Region, others: Sequence[Option]) -> None:
-        self._plain, self._region, self._others = plain, region, others
+        self.plain, self._region, self._others = plain, region, others
         self._areas = Areas(plain, self._can_tile, region.target.smallest_tile)
         self._narrow, self._wide = _narrow_and_wide(self._areas)
         self._blockers = self._areas.in_the_way
@@ -62,7 +62,7 @@ class Tiler:
     @property
     def blockers(self) -> tuple[Step, ...]:
         """The steps that keep one of the largest arrays whole."""
-        largest = max((v.bytes for s in self._plain.graph.steps for v in s.outputs), default=0)
+        largest = max((v.bytes for s in self.plain.graph.steps for v in s.outputs), default=0)
         least = max(largest / 2, 2 * self._region.target.smallest_tile)
         return tuple(step for step, size in self._blockers.items() if size >= least)
 
@@ -102,11 +102,11 @@ class Tiler:
         """
         ops = (option for option in self._others if option.work and not option.children)
         walls = {step for option in ops for step in option.covers}
-        calls = (step for step in self._plain.graph.steps if step.rule.is_custom)
+        calls = (step for step in self.plain.graph.steps if step.rule.is_custom)
         walls.update(step for step in calls if step.kind >= Kind.PRODUCT and not step.flops)
         if not walls:
             return []
-        areas = Areas(self._plain, self._can_tile, self._region.target.smallest_tile, walls)
+        areas = Areas(self.plain, self._can_tile, self._region.target.smallest_tile, walls)
         chains = sorted(itertools.chain(*_narrow_and_wide(areas)), key=lambda c: -len(c[-1].own))
         found = [*self._options(chains, set(), True, 1)]
         return self._with_the_rest(found, self.around_arrays) if found else []
@@ -129,7 +129,7 @@ class Tiler:
     def _with_the_rest(self, tiled: list[TileOption], others: Sequence[Option]) -> list[Option]:
         covered = {step for option in tiled for step in option.covers}
         options = [*(each for each in others if covered.isdisjoint(each.covers)), *tiled]
-        while cyclic := _in_a_cycle(self._plain.graph.steps, options):
+        while cyclic := _in_a_cycle(self.plain.graph.steps, options):
             options.remove(cyclic)
         return options
 
@@ -148,7 +148,7 @@ class Tiler:
         """With gradients formed in the forward pass. If that repeats work, with two loops too."""
         for each in filter(None, (self._areas.up_to_a_scalar(area), area)):
             # Without a loss, the backward pass must repeat a product.
-            is_trained = not self._plain.with_tangents.isdisjoint(each.graph.outputs)
+            is_trained = not self.plain.with_tangents.isdisjoint(each.graph.outputs)
             repeats = each.loss is None and is_trained and _has_large_product(each)
             if not taken.isdisjoint(each.own) or (repeats and not self._region.budget):
                 continue
@@ -160,10 +160,10 @@ class Tiler:
 
     def _sized(self, area: Area, is_wide: bool) -> Sized | None:
         graph = sliced_early(area.graph, area.least, self._region.target.mesh)
-        tangents = self._plain.with_tangents
+        tangents = self.plain.with_tangents
         argnums = tuple(i for i, value in enumerate(graph.inputs) if value in tangents)
         ops = [o for o in self._others if not o.work and not o.children and o.covers <= area.own]
-        joint = Joint(graph, argnums, self._plain.derivatives, ops, clamps.comparing_outputs)
+        joint = Joint(graph, argnums, self.plain.derivatives, ops, clamps.comparing_outputs)
         if any(step.has_effects for step in (*joint.forward.steps, *joint.whole_backward.steps)):
             return None  # A custom rule has one, which must happen once and see whole arrays.
         key = joint.fingerprint, area.loss, area.least, is_wide
@@ -182,9 +182,9 @@ class Tiler:
         source = area.largest.maker.operation.source
         step = Step(operation._replace(source=source), area.graph.inputs, area.graph.outputs)
         try:
-            derivative = self._plain.derivatives.of(step, tiling.passes.joint.argnums, function)
+            derivative = self.plain.derivatives.of(step, tiling.passes.joint.argnums, function)
             derivative.backward(derivative.differentiable_outputs)
-        except _refusals():
+        except refusals():
             return None
         described = NAME, Work(tiling.flops), area.largest.bytes, tiling, area.own
         return TileOption(step, function, *described, area=area, sized=sized)
@@ -194,7 +194,7 @@ class Tiler:
         return Operation(NAME, Rule(), Kind.OPAQUE, signature=tiled), tiled.function
 
 
-def _refusals() -> tuple[type[Exception], ...]:
+def refusals() -> tuple[type[Exception], ...]:
     """JAX may refuse a tile's types on a mesh, and the area then stays as it is."""
     return ValueError, TypeError, NotImplementedError, compat.ShardingTypeError
 

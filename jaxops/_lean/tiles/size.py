@@ -52,7 +52,7 @@ class Sized:
         return self if size == self.size else self.in_tiles(self.tiling.length / size)
 
     def in_tiles(self, count: float) -> "Sized":
-        return dataclasses.replace(self, size=_size(self.tiling.length, count))
+        return dataclasses.replace(self, size=tile_size(self.tiling.length, count))
 
 
 def smallest_efficient(tiling: Tiling, target: Target, is_wide: bool) -> Sized:
@@ -121,7 +121,7 @@ def _bytes_for_each_tile(value: Value, part: Total | None) -> int:
     return value.bytes if part is None else 2 * total_bytes(value)
 
 
-def _size(length: int, count: float) -> int:
+def tile_size(length: int, count: float) -> int:
     """A divisor near the wanted size, since a shorter tile compiles the loop's body twice."""
     wanted = length / min(max(count, 1), length)
     near = range(math.ceil(wanted / _NEAR), min(int(wanted * _NEAR), length) + 1)

@@ -25,6 +25,7 @@ class Spread:
     Args:
         is_large: the axis is followed back only through such values, and on through any.
         must_be_tiled: whether it is no use to go on if a step needs this value whole.
+        through: finds a step's way, where the usual rules do not apply.
     """
 
     def __init__(
@@ -33,7 +34,9 @@ class Spread:
         length: int,
         is_large: Callable[[Value], bool] = lambda value: True,
         must_be_tiled: Callable[[Value], bool] = lambda value: False,
+        through: Callable[[Step, Value, Place, int], Way | None] | None = None,
     ) -> None:
+        self._through = through
         self.ways: dict[Step, Way] = {}
         self.places: dict[Value, Place] = {}
         self._length, self._is_large, self._must_be_tiled = length, is_large, must_be_tiled
@@ -58,7 +61,7 @@ class Spread:
             heapq.heappush(self._pending, (-value.size, len(self.places), value))
 
     def _visit(self, step: Step, value: Value) -> None:
-        through = _way_through_bodies if step.bodies else way_through
+        through = self._through or (_way_through_bodies if step.bodies else way_through)
         if (way := through(step, value, self.places[value], self._length)) is None:
             return
         self.ways[step] = way

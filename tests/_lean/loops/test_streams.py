@@ -1,0 +1,151 @@
+"""The steps around a scan run in chunks with it, with stock JAX's values and derivatives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import P, lax
+from jax.sharding import AxisType
+
+import jaxops
+from tests.support.lean import assert_close, in_chunks_of_time, normal, results
+
+BATCH, WIDTH = 4, 3
+
+
+def recur(w, xs, start=None, reverse=False):
+    """The last state, and every state. The batch comes first, as in Flax."""
+
+    def cell(h, x):
+        h = jnp.tanh(h @ w / 3 + x) + jax.nn.relu(x) / 9
+        return h, h
+
+    start = jnp.zeros_like(xs[:, 0]) if start is None else start
+    last, ys = lax.scan(cell, start, xs.swapaxes(0, 1), reverse=reverse)
+    return last, ys.swapaxes(0, 1)
+
+
+def layer(w, xs, **options):
+    return recur(w, xs, **options)[1]
+
+
+def with_dropout(w, xs):
+    ys = layer(w, xs)
+    return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.7, ys.shape), ys, 0)
+
+
+def decoded(w, xs):
+    """The second scan starts where the first ends, so they cannot share a loop."""
+    last, ys = recur(w, xs)
+    return layer(w.T, ys, start=last)
+
+
+LAYERS = {
+    "forward": layer,
+    "backward": lambda w, xs: layer(w, xs, reverse=True),
+    "projection": lambda w, xs: jnp.sin(xs @ w),
+    "flattened": lambda w, xs: (xs.reshape(-1, WIDTH) @ w).reshape(xs.shape),
+    "residual": lambda w, xs: xs + layer(w, xs),
+    "dropout": with_dropout,
+    "centred": lambda w, xs: xs - xs.mean(1, keepdims=True),
+    "positions": lambda w, xs: xs * jnp.cos(jnp.arange(xs.shape[1]))[:, None],
+    "shifted": lambda w, xs: xs + jnp.roll(xs, 1, 1),
+    "decoded": decoded,
+    "custom rule": lambda w, xs: jax.nn.softplus(xs),
+}
+ENDS = {
+    "mean square": lambda ys: jnp.mean(ys**2),
+    "last": lambda ys: ys[:, -1],
+    "part of one time": lambda ys: ys[1:, 17, ::2],
+    "each time": lambda ys: (ys**2).sum(2),
+    "pooled": lambda ys: ys.mean(1) + ys.max(1),
+    "all": lambda ys: ys,
+}
+
+
+def network(names, end):
+    def run(w, xs):
+        for name in names:
+            xs = LAYERS[name](w, xs)
+        return ENDS[end](xs)
+
+    return run
+
+
+def check(function, length=67, through=results, place=lambda *args: args):
+    with jax.enable_x64(True):
+        args = place(*normal((WIDTH, WIDTH), (BATCH, length, WIDTH), dtype=float))
+        with in_chunks_of_time() as changed:
+            ours = through(jaxops.lean(function, recompute=1 / 3), *args)
+        assert changed
+        assert_close(ours, through(function, *args), 1e-10)
+
+
+@pytest.mark.usefixtures("quick_compile")
+class TestValues:
+    @pytest.mark.parametrize(
+        ("names", "end"),
+        [
+            (("projection", "dropout", "flattened", "residual"), "mean square"),
+            (("backward", "positions"), "each time"),
+            (("centred", "forward"), "last"),
+            (("backward",), "part of one time"),
+            (("decoded", "custom rule"), "pooled"),
+        ],
+        ids=str,
+    )
+    def test_examples(self, names, end):
+        check(network(names, end), length=149)
+
+    @pytest.mark.full
+    @settings(max_examples=25)
+    @given(
+        st.lists(st.sampled_from([*LAYERS]), max_size=3),
+        st.sampled_from(["forward", "backward"]),
+        st.sampled_from([*ENDS]),
+        st.integers(64, 300),
+        st.data(),
+    )
+    def test_random_networks(self, names, scan, end, length, data):
+        check(network(data.draw(st.permutations([*names, scan])), end), length)
+
+    def test_forward_mode_over_the_gradient(self):
+        def curvature(function, w, xs):
+            return jax.jit(lambda w: jax.jvp(lambda w: jax.grad(function)(w, xs), [w], [w]))(w)
+
+        check(network(["forward", "projection"], "mean square"), through=curvature)
+
+    @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["Auto", "Explicit"])
+    def test_with_the_batch_sharded(self, kind):
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), (kind,))):
+            function = network(["forward", "projection"], "mean square")
+            check(function, place=lambda w, xs: (w, jax.device_put(xs, P("data"))))
+
+    def test_a_16_bit_weight_s_gradient_is_summed_in_float32(self):
+        """In bfloat16 a sum of equal terms stops growing after 256 of them."""
+        length = 2**16
+
+        def loss(w, start):
+            _, ys = lax.scan(lambda h, _: (h, h), start, length=length)
+            return (ys @ w).astype(jnp.float32).sum()
+
+        ones = jnp.ones(2, jnp.bfloat16)
+        with in_chunks_of_time() as changed:
+            gradient, _ = jax.jit(jax.grad(jaxops.lean(loss, recompute=1 / 3), (0, 1)))(ones, ones)
+        assert changed
+        np.testing.assert_array_equal(gradient.astype(float), length)
+
+
+@pytest.mark.parametrize("end", ["mean square", "last"])
+def test_two_recurrent_layers_need_far_less_than_one_stack(end):
+    def loss(weights, xs):
+        for w in weights[1:]:
+            xs = layer(w, xs @ (weights[0] if xs.shape[2] == 2 else w))
+        return ENDS[end](xs).sum()
+
+    shapes = (2, 128), (128, 128), (128, 128), (32, 4099, 2)
+    *weights, xs = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+    stack = 32 * 4099 * 128 * 4
+    assert jaxops.report(jaxops.lean(loss, recompute=1 / 3), weights, xs).temp_bytes < stack / 4
