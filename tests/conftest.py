@@ -37,6 +37,14 @@ def gpu_compiler():
     pytest.skip(reason)
 
 
+@pytest.fixture(params=["cpu", "h100"])
+def target(request):
+    """What to compile for. A test may give its own values through ``indirect``."""
+    if request.param != "cpu":
+        request.getfixturevalue("gpu_compiler")
+    return request.param
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and available_kernel() != "pallas":
         pytest.skip("needs a GPU of compute capability 9.0 or more")

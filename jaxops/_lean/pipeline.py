@@ -17,7 +17,7 @@ from jaxops._lean.options.replacements import matches
 from jaxops._lean.plan import NEARLY_WHOLE, PASSES_IN_A_STEP, Plan, Region, Request
 from jaxops._lean.search.budget import Allowance, best_of, within_memory
 from jaxops._lean.search.frontier import candidates, frontier, ranked
-from jaxops._lean.search.larger_tiles import with_larger_tiles
+from jaxops._lean.search.tile_sizes import with_settled_tiles
 from jaxops._lean.tiles.options import Tiler
 
 
@@ -74,7 +74,7 @@ def plans_of(plain: Joint, region: Region) -> list[Plan]:
     if region.memory is not None and (fastest := best_of(plans[1:], region.memory)):
         kept = [fastest]
     return [
-        dataclasses.replace(with_larger_tiles(plan, tilers[plan]), blockers=tilers[plan].blockers)
+        dataclasses.replace(with_settled_tiles(plan, tilers[plan]), blockers=tilers[plan].blockers)
         for plan in kept
     ]
 

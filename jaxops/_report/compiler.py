@@ -172,10 +172,12 @@ def _off_absent_cards() -> Iterator[None]:
         yield
 
 
-def compile_for(target: str | None, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+def compile_for(
+    target: str | None, lowered: jax.stages.Lowered, options: Any = None
+) -> jax.stages.Compiled:
     if target in GPUS:
         compat.drop_host_callbacks(lowered)
-    return lowered.compile()
+    return lowered.compile(options)
 
 
 def lower_for(target: str | None, function: Callable[..., Any], *args: Any) -> jax.stages.Lowered:

@@ -18,6 +18,7 @@ from jaxops._report.flops import count_flops
 from jaxops._report.plan import summarise
 from jaxops._report.results import Report, variable_name
 from jaxops._report.step import GradientStep
+from jaxops._report.timeline import live_bytes
 from jaxops._report.traced import TracedStep, announcing
 from jaxops._report.traffic import traffic
 
@@ -60,6 +61,7 @@ def measure(traced: TracedStep, also_undonated: bool = False) -> Report:
         breakdown=_breakdown(traced, compiled) if step.optimizer else None,
         undonated_bytes=compiler.total_bytes(undonated) if undonated else None,
         _lean_variants=lambda: _remedies(step),
+        _timeline=lambda: live_bytes(TracedStep(step)),
     )
 
 

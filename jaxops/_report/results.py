@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from jaxops._base.public import public
 from jaxops._base.sizes import size_text, type_text, unit_of
 from jaxops._report.display import Shown, axes_or_new, plot_bars
 from jaxops._report.plan import PlanSummary
 from jaxops._report.saved import SavedArrays
 
+_COPIED = "jaxops: a copied report has no function; call jaxops.report again"
 _SHOWN = 15  # rows in a table or a plot; the report's attributes have them all
 
 
@@ -68,9 +71,11 @@ class Report(Shown):
     breakdown: dict[str, int] | None = None
     undonated_bytes: int | None = None
     _lean_variants: Callable[[], Mapping[str, "Report"]] | None = field(default=None, compare=False)
+    _timeline: Callable[[], np.ndarray] | None = field(default=None, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lean_variants": None}  # The user's function may not pickle.
+        # The user's function may not pickle.
+        return vars(self) | {"_lean_variants": None, "_timeline": None}
 
     @property
     def saved_bytes(self) -> int:
@@ -83,8 +88,18 @@ class Report(Shown):
         the extra work and the host memory, and its ``plot()`` shows peak against cost.
         """
         if self._lean_variants is None:
-            raise ValueError("jaxops: a copied report has no function; call jaxops.report again")
+            raise ValueError(_COPIED)
         return _Remedies({variable_name(self.name): self, **self._lean_variants()})
+
+    def timeline(self) -> np.ndarray:
+        """Compile again, and give the temporary bytes in use at each instruction of the step.
+
+        A loop's body counts once. Gaps between arrays are left out, so the highest figure can be
+        below ``temp_bytes``.
+        """
+        if self._timeline is None:
+            raise ValueError(_COPIED)
+        return self._timeline()
 
     def _notes(self) -> list[str]:
         total = size_text(self.total_bytes)
@@ -201,6 +216,19 @@ class Comparison(Shown, Mapping[str, Report]):
             "Saved for the backward pass": [report.saved_bytes for report in self.values()],
         }
         return plot_bars(axes, list(self), series, step=0.4)
+
+    def plot_timeline(self, axes: Any = None) -> Any:
+        """Draw each variant's ``timeline()``, and return the Matplotlib axes."""
+        axes = axes_or_new(axes, 4)
+        unit, scale = unit_of(max(report.temp_bytes for report in self.values()))
+        for name, report in self.items():
+            live = report.timeline()
+            axes.plot(np.linspace(0, 100, len(live)), live / scale, label=name)
+        axes.set(xlabel="Instructions of the step, %", ylabel=f"Live memory, {unit}")
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+        axes.legend()
+        return axes
 
 
 class _Remedies(Comparison):

@@ -80,14 +80,14 @@ class TracedStep:
         with self._tracing():
             return saved_arrays(self._loss, self.trained, self.others)
 
-    def compile(self, donates: bool = True) -> jax.stages.Compiled:
+    def compile(self, donates: bool = True, options: Any = None) -> jax.stages.Compiled:
         with self._tracing():
             program = self.program if donates else self._trace(donates)
             if self._has_card:
                 lowered = program.lower()
             else:
                 lowered, self.stood_in = cudnn.lower_with_stand_in(program)
-            return compiler.compile_for(self.step.target, lowered)
+            return compiler.compile_for(self.step.target, lowered, options)
 
     @property
     def devices(self) -> int:

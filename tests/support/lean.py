@@ -173,7 +173,7 @@ def with_small_tiles(count=3, position=-1):
         ),
         mock.patch.object(axis, "smallest_efficient", small),
         mock.patch.object(options, "refusals", tuple),
-        mock.patch.object(pipeline, "with_larger_tiles", lambda plan, *_: plan),
+        mock.patch.object(pipeline, "with_settled_tiles", lambda plan, *_: plan),
     ):
         yield
 

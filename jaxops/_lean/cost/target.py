@@ -61,6 +61,8 @@ class Target:
     # Tiles that run in both passes must promise to divide an area's memory by this much.
     gain_over_a_repeat: float = 2
     gain_over_a_fusion: float = 8
+    # Halving them costs time, so it needs an allowance and must bring the peak down to this share.
+    worth_smaller_tiles: float = 0.85
     # Larger tiles are faster, and may raise the peak by this share.
     spent_on_larger_tiles: float = 0.02
     room_beside_the_peak: float = 0.3  # A loop at another time tries this share of it first.

@@ -25,12 +25,14 @@ class Sized:
     Attributes:
         tiled_bytes: what the large arrays need if they are whole. This shrinks with the tiles.
         whole_bytes: what is whole in any case.
+        moved_by_each: the bytes that one more tile would move, as it reads the weights again.
     """
 
     tiling: Tiling
     size: int
     tiled_bytes: int
     whole_bytes: int
+    moved_by_each: float
 
     @property
     def count(self) -> int:
@@ -79,7 +81,7 @@ def smallest_efficient(tiling: Tiling, target: Target, is_wide: bool) -> Sized:
         max(rows / target.fewest_rows, _FEW_TILES),
     )
     count *= target.finer_tiles if count > 1 else 1
-    return Sized(tiling, tiling.length, tiled_bytes, whole).in_tiles(count)
+    return Sized(tiling, tiling.length, tiled_bytes, whole, for_each_tile).in_tiles(count)
 
 
 def _product_bytes(steps: Sequence[Step]) -> int:
