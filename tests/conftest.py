@@ -1,6 +1,5 @@
 import gc
 import os
-from hashlib import sha1
 
 import jax
 import pytest
@@ -9,22 +8,13 @@ from hypothesis import HealthCheck, settings
 from jaxops._dispatch import proof
 from jaxops._dispatch.devices import available_kernel
 from jaxops._report.compiler import allow_missing_gpu, has_gpu_compiler
+from tests import tiers
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 gc.set_threshold(100_000)  # tracing makes many objects, and collecting less saves a tenth
 allow_missing_gpu()
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
-
-settings.register_profile(
-    "quick",
-    max_examples=40,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("quick")
 
 
 @pytest.fixture
@@ -72,13 +62,23 @@ def quick_compile():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every cell of the generated matrices")
-    parser.addoption("--sparse", action="store_true", help="run one case in 32")
+    parser.addoption("--full", action="store_true", help="run every case")
+    parser.addoption("--part", type=tiers.part, default="1/1", help="run one part, such as 2/8")
+
+
+def pytest_configure(config):
+    tier = "full" if config.getoption("--full") else "quick"
+    settings.register_profile(
+        tier,
+        max_examples=40 if tier == "full" else 10,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile(tier)
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
-    if config.getoption("--sparse"):
-        # By a hash, as every 32nd case would always miss the same parameter.
-        items[:] = [item for item in items if sha1(item.name.encode()).digest()[0] % 32 == 0]
+    tier = items if config.getoption("--full") else tiers.quick(items)
+    items[:] = [item for item in tier if tiers.is_in_part(item, *config.getoption("--part"))]

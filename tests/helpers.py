@@ -3,10 +3,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxops._base.compat import JAX_VERSION
 from jaxops.testing._subject import as_dtype
 from jaxops.vjp.core.record import OPS
 
 INF, NAN = np.inf, np.nan
+NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
+
+
+def normal(*shapes, dtype=jnp.float32, seed=0, mean=0, deviation=1):
+    random = np.random.default_rng(seed)
+    return [jnp.asarray(random.normal(mean, deviation, shape), dtype) for shape in shapes]
 
 
 def pull_back(function, *args, cotangent=1.0):

@@ -8,14 +8,17 @@ import pytest
 
 import jaxops
 from jaxops.testing import check_op
+from tests.helpers import matrix_cell
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 NAMES = {"jax": jax, "jnp": jnp, "jaxops": jaxops}
 DOCS = Path(__file__).parent.parent / "docs"
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+MANUAL = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [*MANUAL, DOCS.parent / "CONTRIBUTING.md"]
 RESULTS = sorted(DOCS.parent.glob("benchmarks/results/*.md"))
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     "function", [*(getattr(jaxops, name) for name in jaxops.__all__), check_op]
 )
@@ -27,7 +30,9 @@ def test_docstring_examples(function):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [matrix_cell(p, id=p.name, quick=p.stem != "guide") for p in PAGES]
+)
 def test_pages_run(page, request):
     text, names = page.read_text("utf-8"), dict(NAMES)
     if re.search(r"from jaxops import (nnx|linen)", text):
@@ -49,3 +54,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), (path, anchor)
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in MANUAL) < 8000

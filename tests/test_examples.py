@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 
+@pytest.mark.full
 def test_the_demo_trains_alike_both_ways_in_less_memory(capsys):
     mnist = pytest.importorskip("examples.mnist", reason="needs the extra demo")
     runs = mnist.compare(steps=20)

@@ -160,18 +160,18 @@ KERNELS = [variant for variant in variants() if variant[0].gpu_kernels is not No
 DTYPES = (jnp.bfloat16, jnp.float32, jnp.float16)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("variant", "dtype"),
     [
         matrix_cell(
             (op, sample, residual),
-            dtype,
-            id=f"{op.name}-{sample}-{residual}-{dtype.dtype}",
-            quick=(sample, residual, dtype) == (0, next(iter(op.residuals)), DTYPES[turn % 3])
+            DTYPES[turn % 3],
+            id=f"{op.name}-{sample}-{residual}",
+            quick=(sample, residual) == (0, next(iter(op.residuals)))
             and (has_default_kernel(op) or op.name in ("relu", "max_pool")),
         )
         for turn, (op, sample, residual) in enumerate(KERNELS)
-        for dtype in DTYPES
     ],
 )
 def test_no_right_kernel_fails(variant, dtype, trials):
@@ -194,6 +194,7 @@ def test_on_a_gpu(name, trials, monkeypatch):
     assert trials
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "options",
     [

@@ -29,6 +29,7 @@ TRANSFORMATIONS = ["vmap", "vmap_of_grad", "scan", "checkpoint", "second_order",
 SHARDINGS = ["explicit_sharding", "explicit_feature_sharding", "shard_map"]
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("name", "check"),
     [
@@ -44,6 +45,7 @@ def test_in_the_interpreter(name, check):
         CHECKS[check](subject)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_the_partitioning_of_a_compiled_kernel_sums_across_shards(name, monkeypatch):
     """The interpreter cannot run inside it, so each shard's formula stands in for the kernel."""
@@ -63,6 +65,7 @@ def test_the_partitioning_of_a_compiled_kernel_sums_across_shards(name, monkeypa
             sharded(subject, "features", AxisType.Auto)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", ["relu", "layer_norm"])
 def test_vmap_remat_and_second_order_compile(name, gpu_compiler):
     subject = subject_for(OPS[name], SUBJECTS[name], None, "pallas", SIZES)
@@ -75,6 +78,7 @@ def test_vmap_remat_and_second_order_compile(name, gpu_compiler):
     assert "mosaic_gpu" in lower_for("h100", program, xs, *subject.args[1:]).compile().as_text()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("name", "mode"),
     [

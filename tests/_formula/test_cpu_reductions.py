@@ -30,6 +30,7 @@ def always_tuned(monkeypatch, quick_compile):
     jax.clear_caches()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("name", "sample", "check"),
     [
@@ -42,6 +43,7 @@ def test_tuned_sums_under_transformations(name, sample, check, always_tuned):
     CHECKS[check](subject_for(OPS[name], sample, sizes={"batch": 64, "features": 16}))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("name", "sample"), SUMMING)
 def test_large_arrays(name, sample):
     CHECKS["values"](

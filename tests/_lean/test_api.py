@@ -11,12 +11,12 @@ from jax import lax
 from jax.experimental import checkify, io_callback
 
 import jaxops
+from tests.helpers import normal
 from tests.support.lean import (
     assert_agrees,
     assert_close,
     equations,
     gradient_program,
-    normal,
     results,
     taking_plan,
 )
@@ -85,6 +85,7 @@ TRANSFORMATIONS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("name", "function"),
     [(name, loss) for name in TRANSFORMATIONS]

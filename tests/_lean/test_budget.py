@@ -9,13 +9,12 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
 from jaxops._lean.plans import listening
 from jaxops._report.compiler import peak_bytes, tracing_for
+from tests.helpers import NEWEST, normal
 from tests.support.large_arrays import PROGRAMS, at_once
-from tests.support.lean import assert_close, loops_in, normal
+from tests.support.lean import assert_close, loops_in
 
-NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
 TYPES = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((16, 2, 64, 256), (2048, 64))]
 
 
@@ -42,6 +41,7 @@ def traced(loss, **options):
     return step, next(iter(plans.values()))
 
 
+@pytest.mark.one_in(2)
 @NEWEST
 @pytest.mark.parametrize(
     "loss", [pytest.param(unrolled, marks=pytest.mark.full), scanned, long_loop]
@@ -93,6 +93,7 @@ def test_a_budget_matters_only_to_a_gradient():
             gradient(x)
 
 
+@pytest.mark.one_in(2)
 @NEWEST
 @pytest.mark.parametrize(("name", "mib"), [("distillation", 320), ("preference", 288)])
 def test_tiles_shrink_to_fit(name, mib, gpu_compiler):

@@ -10,7 +10,8 @@ from jaxops._base.compat import CPU_KEEPS_BARRIERS
 from jaxops._lean.graph.jaxprs import from_jaxpr
 from jaxops._lean.graph.work import Work, total
 from jaxops._report.compiler import peak_bytes
-from tests.support.lean import assert_agrees, normal, plan_of, repeated_by, taking_plan
+from tests.helpers import normal
+from tests.support.lean import assert_agrees, plan_of, repeated_by, taking_plan
 from tests.support.long_loops import laplacian
 
 LENGTH, FIELD = 36, jax.ShapeDtypeStruct((128, 128), jnp.float32)
@@ -38,6 +39,7 @@ with_barriers = pytest.mark.xfail(
 )
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=with_barriers) if name == "sort" else name for name in STEPS]
 )
@@ -47,6 +49,7 @@ def test_it_needs_less_than_one_array_for_each_step(name):
     assert peak_bytes(step.lower(FIELD, FIELD).compile()) <= 0.75 * LENGTH * 4 * FIELD.size
 
 
+@pytest.mark.full
 @with_barriers
 def test_with_a_stacked_input_and_a_record_of_each_step():
     def loss(parameter, field, forces):
@@ -61,6 +64,7 @@ def test_with_a_stacked_input_and_a_record_of_each_step():
     assert peak_bytes(compiled) <= 0.75 * LENGTH * 4 * FIELD.size
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("name", STEPS)
 def test_its_gradient_is_stock_s(name):

@@ -8,20 +8,16 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
 from jaxops._report import cudnn
 from jaxops._report.compiler import peak_bytes, tracing_for
+from tests.helpers import NEWEST
 from tests.support.lean import plan_of, taking_plan, without_tiles
-
-pytest.importorskip("optax", reason="needs the extra examples")
-
 from tests.support.ordinary import PROGRAMS, array, cross_entropy, energy
 
-NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the estimator follows the newest XLA")
 # On each of these some plan that looks good needs more than stock.
 TRAPS = {
     "cpu": ("linear probe", "long filter", "first convolution", "depthwise multiplier"),
-    "h100": ("label smoothing", "entropy bonus", "linear probe"),
+    "h100": ("smoothed", "preference", "linear probe"),
 }
 
 
@@ -31,6 +27,7 @@ def lowered(target, loss, types, recompute):
         return cudnn.lower_with_stand_in(jax.jit(jax.value_and_grad(chosen)).trace(*placed))[0]
 
 
+@pytest.mark.one_in(3)
 @NEWEST
 @pytest.mark.parametrize(
     ("target", "name"),
@@ -103,6 +100,7 @@ def test_the_allowance_goes_to_the_loop_where_it_frees_most():
     assert 0.11 * plan.region.plain.flops < spent[32] <= 0.13 * plan.region.plain.flops
 
 
+@pytest.mark.full
 @NEWEST
 def test_a_little_work_that_halves_what_is_saved_settles_a_tie():
     """The last layer's hidden array is alive at the peak whether it is saved or repeated."""

@@ -7,7 +7,8 @@ from jax import lax
 
 import jaxops
 from jaxops._report.compiler import peak_bytes
-from tests.support.lean import assert_close, normal, taking_plan
+from tests.helpers import normal
+from tests.support.lean import assert_close, taking_plan
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 X = jnp.array([0.0, 1.0, 4.0, 9.0])  # A root's slope is infinite at the first.

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from tests.helpers import matrix_cell
-from tests.support.lean import assert_close, normal, taking_plan
+from tests.helpers import matrix_cell, normal
+from tests.support.lean import assert_close, taking_plan
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 allowances = pytest.mark.parametrize("recompute", [0, 0.34])
@@ -50,6 +50,7 @@ def nnx_model(nnx):
     )
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     "way", ["nnx.jit", "eager", "LoRA", "jitted loss", "keyword", "rngs argument", "shared"]
 )
@@ -88,6 +89,7 @@ def test_an_nnx_module_that_is_closed_over_is_still_updated(nnx):
         assert_flat_close(train(jaxops.lean), train(lambda f: f))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("way", ["split state", "merged outside", "a teacher", "a plain model"])
 def test_nnx_variables_of_an_outer_trace_are_only_read(nnx, way):
     (x,) = normal((8, 40, 16), dtype=float)
@@ -185,6 +187,7 @@ def test_nnx_sows(nnx):
     assert_close(model.seen[0], model(x), 1e-6)
 
 
+@pytest.mark.one_in(2)
 @allowances
 def test_linen(recompute):
     nn = pytest.importorskip("flax.linen", reason="needs the extra flax")
@@ -235,6 +238,7 @@ def test_haiku(name, recompute):
     assert_same_step(model.apply, parameters, state, x, recompute=recompute)
 
 
+@pytest.mark.full
 @allowances
 def test_equinox(recompute):
     eqx = pytest.importorskip("equinox", reason="needs the extra examples")

@@ -9,7 +9,9 @@ from jax import lax
 from jax.experimental import checkify, jet, sparse
 
 import jaxops
-from tests.support.lean import assert_close, each_flag, normal, results, taking_plan, with_flag
+from tests.helpers import normal
+from tests.support.lean import assert_close, each_flag, results, taking_plan, with_flag
+from tests.support.wide_programs import clipped_gradient
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 W, X, HIDDEN, KERNEL = normal((4, 4), (4,), (256, 8), (8, 1024))
@@ -69,6 +71,7 @@ USES = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", USES)
 def test_each_use(name):
     assert_close(USES[name](jaxops.lean), USES[name](jax.jit), 2e-5)
@@ -119,6 +122,7 @@ def pool(x):
     return lax.reduce_window(jax.nn.relu(x), -jnp.inf, lax.max, (3, 3), (2, 2), "SAME").sum()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("function", "x"),
     [(head, KERNEL), (one_hot_head, KERNEL), (attention, KERNEL.T[:601] / 3), (pool, KERNEL)],
@@ -140,14 +144,7 @@ def test_a_dict_in_the_result_keeps_its_order():
     assert_close(jax.grad(function)(X), jax.grad(loss)(X), 1e-6)
 
 
-@jax.custom_vjp
-def clipped_gradient(x):
-    return x
-
-
-clipped_gradient.defvjp(lambda x: (x, None), lambda _, g: (g.clip(-0.01, 0.01),))
-
-
+@pytest.mark.full
 @each_flag
 def test_under_jax_s_next_defaults(flag):
     def function(hidden, kernel):

@@ -9,8 +9,8 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
 from jaxops._report.compiler import lower_for, peak_bytes
+from tests.helpers import NEWEST
 from tests.support.communication import communicated_bytes
 from tests.support.lean import assert_close, taking_plan
 
@@ -40,7 +40,8 @@ def costs(layout, kind, scan, recompute):
     return peak_bytes(compiled), communicated_bytes(compiled).total()
 
 
-@pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
+@pytest.mark.full
+@NEWEST
 @pytest.mark.parametrize("recompute", [0, 1 / 3])
 @each_mesh
 def test_each_device_gains_and_sends_no_more(layout, kind, scan, recompute):
@@ -50,6 +51,7 @@ def test_each_device_gains_and_sends_no_more(layout, kind, scan, recompute):
     assert 0 < sent <= stock_sent
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.usefixtures("quick_compile")
 @each_mesh
 def test_the_gradients_are_stock_s(layout, kind, scan):

@@ -9,63 +9,64 @@ import optax
 import pytest
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
 from jaxops._report.compiler import lower_for, peak_bytes
+from tests.helpers import NEWEST
 
 pytest.importorskip("flax.linen", reason="needs the extra flax")
 
-from tests.support.models import SMALL, convnets, transformers, unet
+from tests.support.models import FULL, SMALL, transformers
 from tests.support.models.costs import cost
 from tests.support.models.style import Style
 
-NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
 BY_HAND = {"policy": jax.checkpoint_policies.nothing_saveable, "fused_head": True}
 
 
-def full(*values, id):
-    return pytest.param(*values, id=id, marks=pytest.mark.full)
+# Each has the least that it gains with no product repeated, and the most bytes that it then moves.
+# The manual says that none moves more than a quarter more than stock.
+BOUNDS = {
+    "GPT-2": (4.5, 1.15),
+    "Llama": (3, 1.15),
+    "Llama, scanned": (4, 1.15),
+    "Llama, Flax attention": (2.5, 1.15),
+    "Llama, Flax attention, scanned": (2.5, 1.25),
+    "ViT-B": (1.7, 1.15),
+    "ResNet-50": (1.7, 1.15),
+    "MobileNet V2": (1.8, 1.25),
+    "VGG-16": (3.4, 1.15),
+    "U-Net": (1.6, 1.25),
+    "GroupNorm stack": (1.5, 1.15),
+}
+SHALLOWER = {"GPT-2": transformers.gpt2(depth=4), "ViT-B": transformers.vit(depth=4)}
 
 
-@NEWEST
-@pytest.mark.parametrize(
-    ("model", "gain"),
-    [
-        pytest.param(transformers.gpt2(depth=4), 4.5, id="GPT-2"),
-        full(transformers.vit(depth=4), 1.7, id="ViT-B"),
-        full(transformers.llama(depth=4, scan=True, flax_attention=True), 2.2, id="Llama, scanned"),
-        full(convnets.resnet50(), 1.7, id="ResNet-50"),
-        full(convnets.vgg16(), 3.4, id="VGG-16"),
-        full(unet.group_norm_stack(), 1.5, id="GroupNorm stack"),
-    ],
-)
-def test_an_h100_needs_less_with_no_product_repeated(model, gain, gpu_compiler):
-    stock, lean = (cost(model, Style(recompute=share), "h100") for share in (None, 0))
-    assert gain * lean.peak_bytes <= stock.peak_bytes
-    assert lean.moved_bytes <= 1.15 * stock.moved_bytes
-    assert lean.product_flops <= stock.product_flops
-
-
-@NEWEST
-@pytest.mark.parametrize(
-    ("model", "target"),
-    [
-        pytest.param(SMALL["Llama, Flax attention"], "cpu", id="Llama-cpu"),
-        full(SMALL["Llama, scanned"], "cpu", id="Llama, scanned-cpu"),
-        full(transformers.gpt2(depth=4), "h100", id="GPT-2-h100"),
-        full(transformers.vit(depth=4), "h100", id="ViT-B-h100"),
-    ],
-)
-def test_a_larger_allowance_is_kept_and_beats_checkpointing(model, target, request):
-    options = {"dtype": jnp.float32} if target == "cpu" else {}
-    if target != "cpu":
-        request.getfixturevalue("gpu_compiler")
-    shares = (None, 0, 0.05, 1 / 3)
-    costs = [cost(model, Style(recompute=share, **options), target) for share in shares]
+def assert_allowances_are_kept_and_beat_checkpointing(model, target, shares, **options):
+    """This gives stock's cost, and then that at each share."""
+    costs = [cost(model, Style(recompute=share, **options), target) for share in (None, *shares)]
     for smaller, larger in itertools.pairwise(costs):
         assert larger.peak_bytes <= smaller.peak_bytes
-    for share, found in zip(shares[1:], costs[1:], strict=True):
+    for share, found in zip(shares, costs[1:], strict=True):
         assert found.product_flops <= (1 + share) * costs[0].product_flops
     assert costs[-1].peak_bytes <= cost(model, Style(**BY_HAND, **options), target).peak_bytes
+    return costs
+
+
+@pytest.mark.full
+@NEWEST
+@pytest.mark.parametrize("name", FULL)
+def test_each_model_on_an_h100(name, gpu_compiler):
+    model, (gain, most_moved) = (FULL | SHALLOWER)[name], BOUNDS[name]
+    shares = (0, 0.05, 1 / 3) if name in SHALLOWER else (0, 1 / 3)
+    stock, lean, *_ = assert_allowances_are_kept_and_beat_checkpointing(model, "h100", shares)
+    assert gain * lean.peak_bytes <= stock.peak_bytes
+    assert lean.moved_bytes <= most_moved * stock.moved_bytes
+
+
+@NEWEST
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["Llama, Flax attention", "Llama, scanned"])
+def test_a_llama_on_a_cpu(name):
+    shares = 0, 0.05, 1 / 3
+    assert_allowances_are_kept_and_beat_checkpointing(SMALL[name], "cpu", shares, dtype=jnp.float32)
 
 
 def residual_mlp(activation):

@@ -18,13 +18,12 @@ from jaxops._lean.plan import Fate
 from jaxops._lean.plans import listening
 from jaxops._lean.tiles.options import Tiler
 from jaxops._report.compiler import host_bytes, peak_bytes, tracing_for
-from tests.helpers import matrix_cell
+from tests.helpers import matrix_cell, normal
 from tests.support.lean import (
     _with_target,
     assert_close,
     equations,
     loops_in,
-    normal,
     tiles_in,
     with_a_host,
 )
@@ -94,10 +93,12 @@ def small_arguments():
 
 @pytest.mark.usefixtures("quick_compile")
 class TestGradients:
+    @pytest.mark.one_in(3)
     @pytest.mark.parametrize(("around", "loss"), taking_turns(AROUND, [unrolled, scanned]))
     def test_under_other_transformations(self, loss, around):
         check(loss, *small_arguments(), around=around)
 
+    @pytest.mark.one_in(3)
     @pytest.mark.parametrize(
         ("loss", "axis_type"),
         taking_turns([unrolled, scanned, per_shard], [AxisType.Auto, AxisType.Explicit]),
@@ -107,6 +108,7 @@ class TestGradients:
         with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):
             check(loss, kernels, jax.device_put(x, P("data")))
 
+    @pytest.mark.full
     def test_with_tiles_between_attention_s_kernels(self, monkeypatch):
         monkeypatch.setattr(Tiler, "beside", lambda self, _: self._others)  # No other tiles.
         attention = functools.partial(jax.nn.dot_product_attention, is_causal=True)
@@ -136,6 +138,7 @@ def compiled_for_h100(loss, axis_type=None, depth=8, **options):
         return jax.jit(jax.grad(jaxops.lean(loss, **options))).lower(*types).compile()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("loss", "axis_type"),
     [
@@ -154,6 +157,7 @@ def test_an_h100_holds_less_and_its_host_computes_nothing(loss, axis_type, gpu_c
     assert not re.search(r'HostExecute|execution_thread="host', compiled.as_text())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("loss", [unrolled, scanned])
 def test_a_budget_is_met_within_the_host_s_limit(loss, gpu_compiler):
     compiled = compiled_for_h100(loss, memory=15 * ARRAY, offload=9 * ARRAY, recompute=0)

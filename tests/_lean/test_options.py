@@ -9,8 +9,9 @@ import pytest
 import jaxops
 from jaxops._base import compat
 from jaxops._base.options import preferences
+from tests.helpers import normal
 from tests.support.cudnn import as_if_installed, lowered
-from tests.support.lean import equations, gradient_program, normal, taking_plan
+from tests.support.lean import equations, gradient_program, taking_plan
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 lean = functools.partial(jaxops.lean, recompute=1 / 3)
@@ -61,6 +62,7 @@ def text(function, args):
     return lowered(jax.grad(function, range(len(args))), args)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("place", PLACES)
 def test_xla_turns_the_kernels_off(place, gpu_compiler):
     assert "fmha" in text(PLACES[place](jaxops.options(), attention), QKV)

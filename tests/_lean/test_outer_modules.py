@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from tests.support.lean import assert_close, equations, normal
+from tests.helpers import normal
+from tests.support.lean import assert_close, equations
 
 nn = pytest.importorskip("flax.linen", reason="needs the extra flax")
 hk = pytest.importorskip("haiku", reason="needs the extra haiku")
@@ -58,6 +59,7 @@ LINEN_BLOCKS = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", LINEN_BLOCKS)
 def test_linen(name):
     rest, can_be_traced = LINEN_BLOCKS[name]

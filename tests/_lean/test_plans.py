@@ -10,7 +10,8 @@ import pytest
 
 import jaxops
 from jaxops._lean import pipeline
-from tests.support.lean import assert_close, normal, taking_plan
+from tests.helpers import normal
+from tests.support.lean import assert_close, taking_plan
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 W, X = normal((64, 64), (80, 64))
@@ -61,6 +62,7 @@ HIDDEN = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", HIDDEN)
 def test_a_change_between_eager_calls_is_seen(name, planning):
     def function(w):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
@@ -13,10 +13,10 @@ from jaxops._lean.graph.rules import RULES
 from jaxops._lean.options import replacements
 from jaxops._lean.plan import Fate
 from jaxops._lean.plans import listening
+from tests.helpers import normal
 from tests.support.lean import (
     assert_close_to_stock,
     each_flag,
-    normal,
     results,
     taking_plan,
     with_a_host,
@@ -24,6 +24,7 @@ from tests.support.lean import (
     with_small_tiles,
 )
 from tests.support.programs import ENDINGS, SIDE, programs, run
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 TOLERANCE = 1e-11
@@ -86,9 +87,9 @@ def check_narrow(case, dtype):
         assert our_error <= 3 * stock_error + 4 * float(jnp.finfo(dtype).eps) * size
 
 
-@settings(max_examples=8)
+@examples(quick=2, full=100)
 @given(CASES)
-def test_a_few_programs(case):
+def test_programs(case):
     check(case)
 
 
@@ -118,7 +119,7 @@ def test_every_option_has_an_invitation():
 
 
 @pytest.mark.parametrize("choice", INVITATIONS, ids=str)
-@settings(max_examples=2)
+@examples(quick=1, full=2)
 @given(case=CASES)
 def test_a_program_that_takes_each_option(choice, case):
     if isinstance(invitation := INVITATIONS[choice], str):
@@ -134,36 +135,14 @@ def test_a_program_that_takes_each_option(choice, case):
     assert choice in taken.union(*((part.fates or {}).values() for part in parts))
 
 
-@settings(max_examples=4)
+@examples(quick=1, full=40)
 @given(CASES, NARROW)
-def test_a_few_programs_in_16_bits(case, dtype):
+def test_programs_in_16_bits(case, dtype):
     check_narrow(case, dtype)
 
 
 @each_flag
-@settings(max_examples=4)
+@examples(quick=1, full=10)
 @given(CASES)
-def test_a_few_programs_under_jax_s_next_defaults(flag, case):
-    check(case, flag)
-
-
-@pytest.mark.full
-@settings(max_examples=400)
-@given(CASES)
-def test_many_programs(case):
-    check(case)
-
-
-@pytest.mark.full
-@settings(max_examples=150)
-@given(CASES, NARROW)
-def test_many_programs_in_16_bits(case, dtype):
-    check_narrow(case, dtype)
-
-
-@pytest.mark.full
-@each_flag
-@settings(max_examples=40)
-@given(CASES)
-def test_many_programs_under_jax_s_next_defaults(flag, case):
+def test_programs_under_jax_s_next_defaults(flag, case):
     check(case, flag)

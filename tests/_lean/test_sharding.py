@@ -1,7 +1,6 @@
 """Across devices, ``lean`` gives the same gradients and adds no collective."""
 
 import collections
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,9 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxops
-from tests.helpers import matrix_cell
-from tests.support.lean import assert_close, normal, taking_plan
+from tests.helpers import matrix_cell, normal
+from tests.support.communication import collectives
+from tests.support.lean import assert_close, taking_plan
 
 WIDTH, CLASSES = 32, 4096
 # The partitions of the two kernels of a block, of the head, and of the batch.
@@ -41,22 +41,19 @@ def arguments():
     return parameters, x, jnp.arange(8 * 64).reshape(8, 64)
 
 
-def collectives(compiled):
+def arrays_sent(compiled):
     """How many arrays each kind of collective sends. XLA groups them as it sees fit.
 
     Scalars are left out, as the head may add one to the loss's sum, for its constant term.
     """
-    kinds = r"= (.*) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\("
-    counts = collections.Counter()
-    for types, kind in re.findall(kinds, compiled.as_text()):
-        counts[kind] += len(re.findall(r"\[\d", types))
-    return counts
+    return collections.Counter(each.kind for each in collectives(compiled) if each.shape)
 
 
 def mesh_of(kind):
     return jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu"))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("name", "kind", "recompute"),
     [
@@ -82,7 +79,7 @@ def test_a_sharded_step(name, kind, recompute):
             for f in (jaxops.lean(objective, recompute=recompute), objective)
         )
         assert_close(ours(*args), expected, 2e-5)
-    assert collections.Counter() < collectives(ours) <= collectives(stock)
+    assert collections.Counter() < arrays_sent(ours) <= arrays_sent(stock)
     peaks = [step.memory_analysis().temp_size_in_bytes for step in (ours, stock)]
     assert peaks[0] <= 1.02 * peaks[1]
 
@@ -101,5 +98,5 @@ def test_shard_map(place, check_vma):
         args = jax.device_put(arguments(), specs["in_specs"])
         ours, stock = step(**{place: jaxops.lean}).lower(*args), step().lower(*args)
         assert_close(ours.compile()(*args), expected, 2e-5)
-    assert collectives(ours.compile()) <= collectives(stock.compile())
+    assert arrays_sent(ours.compile()) <= arrays_sent(stock.compile())
     assert "/tiles/" in ours.as_text(debug_info=True)

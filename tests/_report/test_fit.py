@@ -10,10 +10,10 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
 from jaxops._lean.guards import PinnedMemoryWarning
 from jaxops._report import compiler, traced
-from tests.support.lean import _with_target, assert_close, normal
+from tests.helpers import NEWEST, normal
+from tests.support.lean import _with_target, assert_close
 from tests.support.models.long_context import Llama
 
 KERNELS = jax.ShapeDtypeStruct((12, 64, 64), jnp.float32)
@@ -52,6 +52,7 @@ def test_what_fits_with_no_extra_work_takes_one_compile(free, compiles):
     assert (fitted.recompute, fitted.total_bytes, compiles.call_count) == (0, free, 1)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("doubt", [-0.45, 2])
 def test_it_fits_in_three_compiles_however_wrong_the_estimate_is(free, compiles, doubt):
     with _with_target(doubt=doubt):
@@ -60,6 +61,7 @@ def test_it_fits_in_three_compiles_however_wrong_the_estimate_is(free, compiles,
     assert fitted.recompute > 0 and compiles.call_count <= 3
 
 
+@pytest.mark.full
 def test_the_result_takes_larger_arguments_and_its_recompute_fits_too(free):
     fitted = jaxops.fit(loss, KERNELS, batch(), memory=0.8 * free)
     assert total(jaxops.lean(loss, recompute=fitted.recompute)) <= 0.8 * free
@@ -68,6 +70,7 @@ def test_the_result_takes_larger_arguments_and_its_recompute_fits_too(free):
     assert_close(ours, stock, 1e-4)
 
 
+@pytest.mark.full
 def test_the_batch_that_it_advises_fits_and_a_larger_one_does_not(free, compiles):
     with pytest.raises(ValueError, match="nothing fits in memory of") as error:
         jaxops.fit(loss, KERNELS, batch(), memory=free / 4)
@@ -136,10 +139,9 @@ def test_on_a_cpu_it_has_the_machine_s_memory():
     assert jaxops.fit(jnp.sum, KERNELS).recompute == 0
 
 
-@pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
-@pytest.mark.parametrize(
-    ("length", "gib"), [pytest.param(2**19, 56, marks=pytest.mark.full), (2**20, 79)]
-)
+@pytest.mark.full
+@NEWEST
+@pytest.mark.parametrize(("length", "gib"), [(2**19, 56), (2**20, 79)])
 def test_llama_8b_with_a_very_long_sequence(length, gib, gpu_compiler):
     model, options = Llama(), {"optimizer": optax.adamw(1e-4), "target": "h100"}
     with pytest.warns(PinnedMemoryWarning, match="XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"):

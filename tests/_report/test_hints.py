@@ -4,14 +4,13 @@ import collections
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxops
 from jaxops._base.sites import NAMESAKES
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS
-
-optax = pytest.importorskip("optax", reason="needs the extra demo")
 
 
 def like(*shape, dtype=jnp.float32):
@@ -37,6 +36,7 @@ def assert_freed(before, after, name, instead=()):
     assert after.saved_bytes < before.saved_bytes
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", NAMESAKES)
 def test_a_namesake(name):
     subject = subject_for(OPS[name], sizes={"batch": 16, "features": 64})
@@ -99,6 +99,7 @@ def language_model(attention, head, wrap=lambda block: block, tokens=512, classe
     return jaxops.report(loss, parameters, like(tokens, 32), like(tokens, dtype=jnp.int32))
 
 
+@pytest.mark.full
 def test_attention_and_the_head():
     stock = language_model(jax.nn.dot_product_attention, stock_head)
     attention = language_model(jaxops.dot_product_attention, stock_head)

@@ -99,6 +99,7 @@ def test_a_mesh_that_is_not_there_is_named(target, message):
         jaxops.report(deep, *fsdp_arguments(64, AxisType.Auto), target=target)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("target", [*GPUS, "RTX 4090"])
 def test_every_card_compiles_with_its_default_kernels(target, gpu_compiler):
     x = jax.ShapeDtypeStruct((4096, 1024), jnp.bfloat16)

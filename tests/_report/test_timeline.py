@@ -23,6 +23,7 @@ def scanned(kernels, x):
     return jax.lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), ()), x, kernels)[0].sum()
 
 
+@pytest.mark.one_in(2)
 def test_it_rises_by_an_array_for_each_layer_and_falls_again(target):
     report = jaxops.report(unrolled, *TYPES, target=target)
     live = report.timeline()

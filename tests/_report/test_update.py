@@ -51,6 +51,7 @@ def test_the_totals_are_those_of_a_step_by_hand():
     assert fitted.total_bytes == report.total_bytes
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("optimizer", "kernels"),
     [
@@ -98,6 +99,7 @@ def test_anything_else_is_named():
         jaxops.report(loss, *arguments(), optimizer=optax.adam)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("target", ["T4", "a10g", "L40S", "a100-40gb"])
 def test_the_rented_cards_compile(target, gpu_compiler):
     report = jaxops.report(loss, *arguments(), target=target)

@@ -13,7 +13,6 @@ from jaxops._dispatch.tuning import Point, Table
 from jaxops._tune import command, grid, winners
 from jaxops._tune.measure import Result, Timing, measure
 from jaxops.pallas.config import Config
-from tests.helpers import matrix_cell
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compile"),
@@ -50,13 +49,8 @@ def test_it_checks_times_prints_and_saves(tmp_path, capsys):
     assert {("cross_entropy", "forward", 128), ("tanh", "backward", 0)} < points
 
 
-@pytest.mark.parametrize(
-    "op",
-    [
-        matrix_cell(op, id=op, quick=op in ("linear_cross_entropy", "max_pool"))
-        for op in grid.tunable_ops()
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("op", grid.tunable_ops())
 def test_every_op_with_a_kernel_passes_its_check(op):
     found = measure(grid.cases([op], grid.TINY)[0], True, contextlib.nullcontext())
     assert not found.failures

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests import helpers
 
 hk = pytest.importorskip("haiku", reason="needs the extra haiku")
 linen = pytest.importorskip("flax.linen", reason="needs the extra flax")
@@ -65,7 +66,7 @@ each_framework = pytest.mark.parametrize("framework", STOCK)
 
 
 def normal(shape, dtype=np.float32, seed=0):
-    return jax.numpy.asarray(np.random.default_rng(seed).normal(size=shape).astype(dtype))
+    return helpers.normal(shape, dtype=dtype, seed=seed)[0]
 
 
 def disturbed(tree):

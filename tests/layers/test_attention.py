@@ -64,6 +64,7 @@ def run(layer, x, keywords):
     return layer(x, x, x, **keywords) if isinstance(layer, hk.Module) else layer(x, **keywords)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("case", CASES)
 def test_same_checkpoint_and_results(case):
     framework, name, settings, keywords, x, uses_op = CASES[case]

@@ -166,6 +166,7 @@ def assert_same(got, expected, tolerance):
     assert_close(*parts, "", tolerance)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Casting complex")
 @pytest.mark.parametrize(
     ("framework", "case"),

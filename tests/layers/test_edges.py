@@ -23,6 +23,7 @@ def output(framework, make, x, **keywords):
     return built.apply(built.params, built.state, x)[0]
 
 
+@pytest.mark.one_in(3)
 @each_framework
 def test_evaluation_reads_a_running_variance_beyond_float16(framework):
     x = jnp.array([[-300.0], [300.0]], F16)

@@ -68,6 +68,7 @@ def test_the_stubs_are_current(framework):
     assert Path(OURS[framework].__file__).with_suffix(".pyi").read_text() == stub(framework)
 
 
+@pytest.mark.full
 def test_a_strict_type_checker_sees_the_real_names(tmp_path):
     api = pytest.importorskip("mypy.api")
     program = """

@@ -16,6 +16,7 @@ from tests.layers.frameworks import (
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
+@pytest.mark.one_in(2)
 @each_framework
 @pytest.mark.parametrize(
     ("name", "options", "activation"),

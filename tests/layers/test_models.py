@@ -3,41 +3,34 @@
 import pytest
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
+from tests.helpers import NEWEST
 
 pytest.importorskip("flax.linen", reason="needs the extra flax")
 
-from tests.helpers import matrix_cell
 from tests.support.models import convnets, transformers, unet
 from tests.support.models.costs import cost
 from tests.support.models.style import Style
 
-# Each has the most that it may need of stock's peak, and the card that the short suite takes.
+pytestmark = pytest.mark.full
+# Each has the most that it may need of stock's peak.
 MODELS = {
-    "GPT-2": (transformers.gpt2(depth=2), 1.02, None),
-    "Llama": (transformers.llama(depth=2), 1.02, "h100"),
-    "Llama, scanned": (transformers.llama(classes=4096, scan=True), 1 / 1.6, None),
-    "ViT-B": (transformers.vit(depth=4), 1 / 1.2, None),
-    "ResNet-50": (convnets.resnet50(stages=[(64, 2, 1)]), 1.02, None),
-    "MobileNet V2": (convnets.mobilenet_v2(stages=[(24, 2, 2)]), 1.02, None),
-    "VGG-16": (convnets.vgg16(stages=[(64, 2), (128, 2)]), 1 / 2.5, None),
-    "U-Net": (unet.unet(widths=(128, 256), blocks=1), 1.02, None),
-    "GroupNorm stack": (unet.group_norm_stack(depth=3), 1.02, "a100"),
+    "GPT-2": (transformers.gpt2(depth=2), 1.02),
+    "Llama": (transformers.llama(depth=2), 1.02),
+    "Llama, scanned": (transformers.llama(classes=4096, scan=True), 1 / 1.6),
+    "ViT-B": (transformers.vit(depth=4), 1 / 1.2),
+    "ResNet-50": (convnets.resnet50(stages=[(64, 2, 1)]), 1.02),
+    "MobileNet V2": (convnets.mobilenet_v2(stages=[(24, 2, 2)]), 1.02),
+    "VGG-16": (convnets.vgg16(stages=[(64, 2), (128, 2)]), 1 / 2.5),
+    "U-Net": (unet.unet(widths=(128, 256), blocks=1), 1.02),
+    "GroupNorm stack": (unet.group_norm_stack(depth=3), 1.02),
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        matrix_cell(name, target, id=f"{name}-{target}", quick=target == MODELS[name][2])
-        for name in MODELS
-        for target in ("h100", "a100")
-    ],
-)
+@pytest.mark.parametrize("target", ["h100", "a100"])
+@pytest.mark.parametrize("name", MODELS)
+@NEWEST
 def test_the_import_is_no_worse_than_stock(name, target, gpu_compiler):
-    if JAX_VERSION < (0, 12):
-        pytest.skip("the figures depend on XLA's version")
-    model, share, _ = MODELS[name]
+    model, share = MODELS[name]
     stock, ours = (cost(model, style, target) for style in (Style(), Style(jaxops.linen)))
     assert ours.peak_bytes <= share * stock.peak_bytes
     assert ours.moved_bytes <= 1.05 * stock.moved_bytes
@@ -48,22 +41,20 @@ def test_the_import_is_no_worse_than_stock(name, target, gpu_compiler):
 @pytest.mark.parametrize(
     ("shape", "share"),
     [
-        matrix_cell((16, 64, 64, 64), 1, id="few channels", quick=True),
-        matrix_cell((32, 32, 32, 256), 1, id="middle", quick=False),
-        matrix_cell((32, 16, 16, 512), 1, id="small images", quick=True),
-        matrix_cell((4, 128, 128, 128), 1.05, id="large images", quick=False),
+        pytest.param((16, 64, 64, 64), 1, id="few channels"),
+        pytest.param((32, 32, 32, 256), 1, id="middle"),
+        pytest.param((32, 16, 16, 512), 1, id="small images"),
+        pytest.param((4, 128, 128, 128), 1.05, id="large images"),
     ],
 )
+@NEWEST
 def test_the_bytes_of_residual_blocks_with_group_norms(shape, share, gpu_compiler):
-    if JAX_VERSION < (0, 12):
-        pytest.skip("the figures depend on XLA's version")
     model = unet.residual_stack(shape)
     stock, ours = (cost(model, style, "h100") for style in (Style(), Style(jaxops.linen)))
     assert ours.moved_bytes <= share * stock.moved_bytes
     assert ours.peak_bytes <= 1.02 * stock.peak_bytes
 
 
-@pytest.mark.full
 def test_a_scanned_llama_on_flax_s_attention_needs_far_less(gpu_compiler):
     model = transformers.llama(scan=True, flax_attention=True)
     stock, ours = (cost(model, style, "h100") for style in (Style(), Style(jaxops.linen)))

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -148,7 +149,6 @@ def test_a_lone_quantiser_counts_one_example(framework):
 @pytest.mark.parametrize("rate", [1e-2, 30.0])
 @pytest.mark.parametrize("zeros", [np.s_[:, 0], np.s_[:]], ids=["channel", "all"])
 def test_steps_stay_positive_and_finite_and_zeros_can_grow(zeros, rate, implementation):
-    optax = pytest.importorskip("optax")
     layer = jaxops.nnx.QuantizedLinear(
         4, 6, weights=LSQ(4, per_channel=True), implementation=implementation, rngs=nnx.Rngs(0)
     )

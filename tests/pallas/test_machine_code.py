@@ -21,6 +21,7 @@ WIDTHS = {
 }
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize(
     ("op", "stage", "width", "dtype"),
     [

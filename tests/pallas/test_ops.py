@@ -18,8 +18,8 @@ DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 KERNELS = [v for v in variants() if v[0].gpu_kernels is not None]
 
 
-def each_kernel(gate):
-    """The dtypes take turns. So do the gates, after an op's first sample."""
+def each_kernel(is_quick):
+    """The dtypes take turns, and ``is_quick`` takes the number of a turn."""
     return pytest.mark.parametrize(
         ("variant", "dtype"),
         [
@@ -27,7 +27,7 @@ def each_kernel(gate):
                 (op, sample, residual),
                 dtype,
                 id=f"{op.name}-{sample}-{residual}-{dtype.dtype}",
-                quick=dtype is DTYPES[turn % 3] and (sample == 0 or gate in (None, turn % 2)),
+                quick=dtype is DTYPES[turn % 3] and is_quick(turn),
             )
             for turn, (op, sample, residual) in enumerate(KERNELS)
             for dtype in DTYPES
@@ -35,7 +35,7 @@ def each_kernel(gate):
     )
 
 
-@each_kernel(gate=0)
+@each_kernel(lambda turn: turn % 7 == 0)
 def test_interprets_without_races(variant, dtype):
     subject = subject_for(*variant, "interpret", RAGGED)
     with force_forward(True):
@@ -44,7 +44,7 @@ def test_interprets_without_races(variant, dtype):
     assert not compat.interpreter_found_races()
 
 
-@each_kernel(gate=1)
+@each_kernel(lambda turn: turn % 5 == 2)
 def test_compiles_for_an_h100(variant, dtype, gpu_compiler):
     subject = subject_for(*variant, "pallas", RAGGED)
     args = as_dtype(subject.args, dtype)
@@ -60,6 +60,6 @@ def test_compiles_for_an_h100(variant, dtype, gpu_compiler):
 
 
 @pytest.mark.gpu
-@each_kernel(gate=None)
+@each_kernel(lambda turn: True)
 def test_runs_on_a_gpu(variant, dtype):
     compare(subject_for(*variant, "pallas", RAGGED), dtype)

@@ -18,15 +18,10 @@ from jaxops.pallas import tiling
 from jaxops.pallas.config import Config
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.core.record import OPS
-from tests.helpers import assert_near, launches_kernel, pull_back
+from tests.helpers import assert_near, launches_kernel, normal, pull_back
 
 IMPLEMENTATIONS = ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)]
 SHAPES = [(130, 1), (131, 3), (70, 10), (9, 128), (5, 777), (3, 1000), (2, 4099), (2, 20480)]
-
-
-def normal(*shapes):
-    random = np.random.default_rng(0)
-    return [np.float32(random.normal(size=shape)) for shape in shapes]
 
 
 def assert_agrees_with_stock(name, implementation, *args, in_kernel=True, **options):
@@ -69,6 +64,7 @@ def test_a_plan_covers_each_column_once_with_aligned_loads(
     assert staged <= Config().shared_memory_bytes
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_row_widths(shape, implementation, quick_compile):
@@ -103,7 +99,7 @@ def test_a_block_sums_the_columns_of_several_tiles(
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_the_online_pass_keeps_the_limits_of_a_row(dtype, implementation, quick_compile):
-    (x,) = normal((7, 9000))
+    x = np.array(*normal((7, 9000)))
     x[0, :8000], x[1], x[2, 8500], x[3, 17] = -np.inf, -np.inf, np.inf, np.nan
     x[4] += np.linspace(-300, 300, 9000)
     x[5], x[6, 4000:] = x[5] - 1e30, -1e30
@@ -134,6 +130,7 @@ def test_an_array_smaller_than_a_block_is_left_to_xla(shape, quick_compile):
     assert_agrees_with_stock("abs", "interpret", *normal(shape), in_kernel=False)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @settings(max_examples=8)
 @given(data=st.data())
@@ -167,6 +164,7 @@ def compiled(function, *shapes, dtype=jnp.bfloat16):
     return program
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("width", "dtype"),
     [
@@ -191,6 +189,7 @@ def test_arrays_past_2_to_the_31_compile(function, shape, gpu_compiler):
     assert compiled(function, shape).memory_analysis().temp_size_in_bytes < 2**27
 
 
+@pytest.mark.full
 def test_kernels_compile_under_x64(gpu_compiler):
     with jax.enable_x64():
         compiled(jaxops.relu, (256, 128))

@@ -18,6 +18,7 @@ GUARDED = [
 ]
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize("case", GUARDED, ids=str)
 def test_the_default_is_near_the_floor_and_no_worse_than_stock(case, gpu_compiler):
     moved = both_passes(case, "default")
@@ -27,6 +28,7 @@ def test_the_default_is_near_the_floor_and_no_worse_than_stock(case, gpu_compile
     assert {kernel.spilled_bytes for kernel in kernels if kernel} == {0}
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "case",
     [

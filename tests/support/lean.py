@@ -46,11 +46,6 @@ def with_flag(flag):
             jax.config.update(name, value)
 
 
-def normal(*shapes, dtype=jnp.float32, seed=0):
-    random = np.random.default_rng(seed)
-    return [jnp.asarray(random.normal(size=shape), dtype) for shape in shapes]
-
-
 def assert_close(got, expected, tolerance):
     """Each array to within a share of its largest entry, with NaN and inf in the same places."""
     assert jax.tree.structure(got) == jax.tree.structure(expected)

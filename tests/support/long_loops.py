@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tests.support.ordinary import array
+
+def array(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def recurrent(steps=8191, shrink=1):

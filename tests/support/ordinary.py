@@ -1,13 +1,20 @@
 """Everyday programs that are not whole models, for judging lean's estimate and its choices.
 
-Each takes a factor by which to shrink it and the dtype of its products. It gives a loss, and the
-types of its arguments. The first argument is differentiated.
+They include those with large arrays and with long loops. Each takes a factor by which to shrink it
+and the dtype of its products. It gives a loss, and the types of its arguments. The first argument
+is differentiated.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+
+from tests.support import large_arrays, long_loops
+from tests.support.long_loops import array
+from tests.support.workloads import energy
 
 PROGRAMS = {}
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -18,59 +25,28 @@ def program(build):
     return build
 
 
-def array(dtype, *shape):
-    return jax.ShapeDtypeStruct(shape, dtype)
+def _with_large_arrays(build, shrink, dtype):
+    loss, types = build(shrink, dtype)
+    return lambda *arguments: loss(large_arrays.at_once, *arguments)[0], types
 
 
-def energy(x):
-    return jnp.mean(x.astype(jnp.float32) ** 2)
+def _with_a_long_loop(build, shrink, dtype):
+    loss, types = build(shrink=shrink)
+    return functools.partial(loss, lax.scan), types
+
+
+for name, build in large_arrays.PROGRAMS.items():
+    PROGRAMS[name] = functools.partial(_with_large_arrays, build)
+for name, build in long_loops.PROGRAMS.items():
+    PROGRAMS[name] = functools.partial(_with_a_long_loop, build)
 
 
 def rms_norm(x):
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
 
 
-def _head(shrink, dtype):
-    tokens, width, classes = 8192 // shrink, 512 // shrink, 32768 // shrink
-    factors = array(dtype, tokens, width), array(dtype, width, classes)
-    return factors, array(jnp.int32, tokens)
-
-
 def _logits(factors):
     return jnp.dot(*factors).astype(jnp.float32)
-
-
-@program
-def label_smoothing(shrink, dtype):
-    def loss(factors, labels):
-        logits = _logits(factors)
-        soft = 0.9 * jax.nn.one_hot(labels, logits.shape[1]) + 0.1 / logits.shape[1]
-        z_loss = 1e-4 * jax.nn.logsumexp(logits, 1) ** 2
-        return jnp.mean(optax.softmax_cross_entropy(logits, soft) + z_loss, where=labels != 0)
-
-    return loss, _head(shrink, dtype)
-
-
-@program
-def distillation(shrink, dtype):
-    def loss(student, labels, teacher):
-        logits = _logits(student)
-        soft = optax.softmax_cross_entropy(logits / 3, jax.nn.softmax(_logits(teacher) / 3))
-        return jnp.mean(9 * soft + cross_entropy(logits, labels))
-
-    factors, labels = _head(shrink, dtype)
-    return loss, (factors, labels, factors)
-
-
-@program
-def entropy_bonus(shrink, dtype):
-    def loss(factors, actions):
-        log_policy = jax.nn.log_softmax(_logits(factors))
-        returns = jnp.take_along_axis(log_policy, actions[:, None], 1).reshape(2, 4, -1).mean(2)
-        entropy = -jnp.sum(log_policy * jnp.exp(log_policy), 1)
-        return jnp.mean(jax.nn.softplus(returns[1] - returns[0])) - jnp.mean(entropy) / 50
-
-    return loss, _head(shrink, dtype)
 
 
 @program
@@ -100,53 +76,6 @@ def capped_head(shrink, dtype):
 
 
 @program
-def contrastive(shrink, dtype):
-    def loss(towers):
-        scores = 10 * _logits((rms_norm(towers[0]), rms_norm(towers[1]).T))
-        pairs = jnp.arange(len(scores))
-        return jnp.mean(cross_entropy(scores, pairs) + cross_entropy(scores.T, pairs))
-
-    return loss, ([array(dtype, 16384 // shrink, 512 // shrink)] * 2,)
-
-
-@program
-def biased_attention(shrink, dtype):
-    def loss(layers, x):
-        gaps = jnp.arange(len(x))[:, None] - jnp.arange(len(x))
-        for kernels in layers:
-            query, key, value = jnp.einsum("tw,nwhd->nhtd", x, kernels)
-            scores = jnp.tanh((query @ key.mT).astype(jnp.float32) / 100) * 20 - gaps / 64
-            weights = jax.nn.softmax(scores, where=gaps >= 0).astype(dtype)
-            x += (weights @ value).swapaxes(0, 1).reshape(x.shape)
-        return energy(x)
-
-    width = 512 // shrink
-    return loss, ([array(dtype, 3, width, 8, width // 8)] * 2, array(dtype, 4096 // shrink, width))
-
-
-@program
-def point_pairs(shrink, dtype):
-    def loss(parameters, others):
-        points, kernel = parameters
-        return jnp.mean(jnp.exp(-jnp.sum(jnp.sin((points[:, None] - others) @ kernel) ** 2, 2)))
-
-    cloud = array(jnp.float32, 2048 // shrink, 3)
-    return loss, ((cloud, array(jnp.float32, 3, 16)), cloud)
-
-
-@program
-def gated_mlps(shrink, dtype):
-    def loss(layers, x):
-        for gate, up, down in layers:
-            x += jax.nn.silu(x @ gate) * (x @ up) @ down
-        return energy(x)
-
-    width = 1024 // shrink
-    layer = *[array(dtype, width, 3 * width)] * 2, array(dtype, 3 * width, width)
-    return loss, ([layer] * 3, array(dtype, 32768 // shrink, width))
-
-
-@program
 def noisy_mlp(shrink, dtype):
     def loss(kernels, x, seed):
         for kernel, keys in zip(kernels, jax.random.split(seed, (len(kernels), 2)), strict=True):
@@ -157,46 +86,6 @@ def noisy_mlp(shrink, dtype):
     width = 1024 // shrink
     x = array(dtype, 16384 // shrink, width)
     return loss, ([array(dtype, width, width)] * 4, x, array(jnp.uint32, 2))
-
-
-@program
-def recurrent(shrink, dtype):
-    def loss(kernels, inputs):
-        def cell(state, x):
-            reset, update = jnp.split(jax.nn.sigmoid(x + state @ kernels[0]), 2, 1)
-            state += update * (jnp.tanh((reset * state) @ kernels[1]) - state)
-            return state, energy(state)
-
-        return lax.scan(cell, jnp.ones((64, width), dtype), inputs)[1].mean()
-
-    width = 512 // shrink
-    kernels = array(dtype, width, 2 * width), array(dtype, width, width)
-    return loss, (kernels, array(dtype, 1024 // shrink, 64, 1))
-
-
-@program
-def simulation(shrink, dtype):
-    def loss(conductivity, heat):
-        def diffuse(_, heat):
-            neighbours = sum(jnp.roll(heat, way, axis) for way in (-1, 1) for axis in (0, 1))
-            return heat + jnp.tanh(conductivity) * (neighbours / 4 - heat) - jnp.sin(heat) / 100
-
-        return energy(lax.fori_loop(0, 1000 // shrink, diffuse, heat))
-
-    return loss, [array(jnp.float32, 512 // shrink, 512 // shrink)] * 2
-
-
-@program
-def message_passing(shrink, dtype):
-    def loss(layers, nodes, edges):
-        for first, second in layers:
-            messages = jax.nn.gelu(jnp.hstack([nodes[edges[0]], nodes[edges[1]]]) @ first) @ second
-            nodes += jax.ops.segment_sum(messages, edges[1], len(nodes))
-        return energy(nodes)
-
-    layer = array(dtype, 128, 64), array(dtype, 64, 64)
-    nodes, edges = array(dtype, 16384 // shrink, 64), array(jnp.int32, 2, 2**19 // shrink**2)
-    return loss, ([layer] * 3, nodes, edges)
 
 
 @program
@@ -242,20 +131,6 @@ def checkpointed_blocks(shrink, dtype):
     width = 1024 // shrink
     layer = array(dtype, width, 4 * width), array(dtype, 4 * width, width)
     return loss, ([layer] * 4, array(dtype, 16384 // shrink, width))
-
-
-@program
-def physics_informed(shrink, dtype):
-    def loss(kernels, points):
-        def field(x):
-            for kernel in kernels:
-                x = jnp.tanh(x @ kernel)
-            return x.sum()
-
-        return energy(jax.vmap(lambda x: jnp.trace(jax.hessian(field)(x)) - 1)(points))
-
-    kernels = [array(jnp.float32, *shape) for shape in ((2, 64), (64, 64), (64, 64))]
-    return loss, (kernels, array(jnp.float32, 2**16 // shrink**2, 2))
 
 
 @program

@@ -90,6 +90,7 @@ def test_bad_arguments(arguments):
         check_op(jnp.sin, X, **arguments)
 
 
+@pytest.mark.full
 def test_the_command_prints_a_row_for_each_residual(capsys):
     assert main(["check", "tanh"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if "tanh" in line]

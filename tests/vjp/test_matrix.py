@@ -1,8 +1,8 @@
 """Every op under every check of jaxops.testing, and under those for our own ops alone.
 
-`--full` runs every combination. Otherwise values are checked for each sample and residual, and
-finite differences for each residual. The other checks take turns: an op gets every eighth, and the
-elementwise ops of one array, which differ only in their formulas, every eighteenth.
+Each sample and residual has its values and gradients checked against the reference, and with
+`--full` against finite differences too. For each other check, an op's samples and residuals take
+turns. Those checks test what the ops share, so the quick tier gives each to only a few ops.
 """
 
 import functools
@@ -36,28 +36,26 @@ def applies(check, op, sample, residual):
     }.get(check, True)
 
 
-def quick_variants(check, turn, op, eligible):
-    if check == "values":
-        return eligible
-    if check == "finite_differences":
-        by_residual = [[v for v in eligible if v[2] == name] for name in op.residuals]
-        return [found[(turn + i) % len(found)] for i, found in enumerate(by_residual) if found]
-    period = 9 if isinstance(op, ElementwiseOp) and len(draws(op, -1)) == 1 else 4
-    if check != "debug_modes" and turn % (2 * period):
+def chosen(check, turn, op):
+    """The variants of an op that get a check, each with whether it is in the quick tier."""
+    eligible = [v for v in variants() if v[0] is op and applies(check, *v)]
+    if not eligible:
         return []
-    return [eligible[turn // period % len(eligible)]]
+    in_turn = eligible[turn % len(eligible)]
+    if check == "values":
+        return [(variant, True) for variant in eligible]
+    is_simple = isinstance(op, ElementwiseOp) and len(draws(op, -1)) == 1
+    if check == "finite_differences":
+        return [(variant, variant is in_turn and turn % 12 == 0) for variant in eligible]
+    return [(in_turn, turn % (61 if is_simple else 17) == 0)]
 
 
 def cells():
     for number, op in enumerate(OPS.values()):
-        own = [variant for variant in variants() if variant[0] is op]
-        for variant in own:
-            for turn, check in enumerate(ALL_CHECKS, start=number):
-                if applies(check, *variant):
-                    eligible = [other for other in own if applies(check, *other)]
-                    quick = variant in quick_variants(check, turn, op, eligible)
-                    name = f"{op.name}-{variant[1]}-{variant[2]}-{check}"
-                    yield matrix_cell(variant, check, id=name, quick=quick)
+        for turn, check in enumerate(ALL_CHECKS, start=number):
+            for variant, quick in chosen(check, turn, op):
+                name = f"{op.name}-{variant[1]}-{variant[2]}-{check}"
+                yield matrix_cell(variant, check, id=name, quick=quick)
 
 
 @pytest.mark.parametrize(("variant", "check"), list(cells()))

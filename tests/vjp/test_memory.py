@@ -26,6 +26,7 @@ def peak(workload, style, target):
     return peak_bytes(lower_for(target, workload.step(style), *arguments).compile())
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "scan",
     [matrix_cell(False, id="unrolled", quick=True), matrix_cell(True, id="scan", quick=False)],
@@ -36,6 +37,7 @@ def test_a_cnn_needs_a_fraction_of_the_memory(target, scan):
     assert stock / ours >= 2.8
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_no_broadcast_constant_is_moved_out_of_a_scan(op):
     """There it would be a full array, which takes memory and is read at every step."""
@@ -64,6 +66,7 @@ def test_no_broadcast_constant_is_moved_out_of_a_scan(op):
         ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scan"])
 def test_an_mlp_needs_no_more_than_with_its_matrix_products_checkpointed(scan):
     blocks = pytest.importorskip("tests.support.blocks", reason="needs Flax")
@@ -72,12 +75,14 @@ def test_an_mlp_needs_no_more_than_with_its_matrix_products_checkpointed(scan):
     assert peak(workload, Style(blocks.LEAN, scan=scan), "cpu") <= peak(workload, rival, "cpu")
 
 
+@pytest.mark.one_in(2)
 def test_a_head_never_holds_all_logits(target):
     blocks = pytest.importorskip("tests.support.blocks", reason="needs Flax")
     tokens, classes = 4099, 8191
     assert peak(blocks.lm_head(tokens, 64, classes), Style(), target) < tokens * classes / 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("scan", [False, True], ids=["unrolled", "scan"])
 def test_quantised_layers_need_a_fraction_of_the_memory(scan):
     blocks = pytest.importorskip("tests.support.blocks", reason="needs Flax")

@@ -6,12 +6,12 @@ import pytest
 from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType
 
-from jaxops._base.compat import JAX_VERSION
 from jaxops._lean.cost.peak import estimate
 from jaxops._lean.cost.target import Target
 from jaxops._lean.graph.jaxprs import from_jaxpr
 from jaxops._lean.graph.sharding import laid_out, mesh_in
 from jaxops._report.compiler import lower_for, peak_bytes
+from tests.helpers import NEWEST
 
 # Beside an array of 1 GiB, a library's workspace rounds to nothing.
 X = jax.ShapeDtypeStruct((2**20, 256), jnp.float32)
@@ -81,7 +81,7 @@ def test_by_eye(name):
     assert estimated(function, X, W).peak == pytest.approx(arrays * GIB, abs=GIB / 1000)
 
 
-@pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the estimator follows the newest XLA")
+@NEWEST
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_xla_agrees(name, gpu_compiler):
     function, arrays = PROGRAMS[name]

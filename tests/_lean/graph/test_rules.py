@@ -9,7 +9,8 @@ from jax.sharding import AxisType
 
 import jaxops
 from jaxops._lean.graph.rules import product_flops
-from tests.support.lean import assert_agrees, normal, plan_of, repeated_by, taking_plan
+from tests.helpers import normal
+from tests.support.lean import assert_agrees, plan_of, repeated_by, taking_plan
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 W, X = normal((64, 64), (128, 64))

@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import P, lax
 from jax.sharding import AxisType
@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 import jaxops
 from jaxops._lean.loops.split import Split
 from jaxops._lean.plans import listening
-from tests.helpers import matrix_cell
+from tests.helpers import matrix_cell, normal
 from tests.support import programs
 from tests.support.lean import (
     assert_close,
@@ -23,12 +23,12 @@ from tests.support.lean import (
     each_flag,
     in_nested_loops,
     loops_in,
-    normal,
     results,
     tiles_in,
     with_flag,
     with_small_tiles,
 )
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 LENGTH, SPLIT = 11, Split((2, 2, 2), 3)
@@ -157,6 +157,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", LOOPS)
 def test_each_kind_of_loop(name):
     # Under its last plan a map saves nothing, and has no need of nested loops.
@@ -189,11 +190,13 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_under_each_transformation(name):
     check(recurrent, *arguments(), through=TRANSFORMS[name])
 
 
+@pytest.mark.full
 @each_flag
 def test_under_jax_s_next_defaults(flag):
     def through(function, *args):
@@ -297,6 +300,7 @@ def test_jax_s_checkers_find_no_fault():
         assert_close(ours, results(noisy, *arguments()), 1e-11)
 
 
+@pytest.mark.full
 def test_flax_s_and_haiku_s_loops():
     linen = pytest.importorskip("flax.linen", reason="needs the extra flax")
     nnx, hk = pytest.importorskip("flax.nnx"), pytest.importorskip("haiku")
@@ -367,14 +371,7 @@ def check_random(case):
     assert_close_to_stock(ours, stock, args, 1e-10, functools.partial(stock, wrap=jax.checkpoint))
 
 
-@settings(max_examples=4)
+@examples(quick=2, full=60)
 @given(CASES)
-def test_a_few_random_loops(case):
-    check_random(case)
-
-
-@pytest.mark.full
-@settings(max_examples=200)
-@given(CASES)
-def test_many_random_loops(case):
+def test_random_loops(case):
     check_random(case)

@@ -11,10 +11,9 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
 from jaxops._report.compiler import peak_bytes
 from jaxops._report.measure import live_product_flops
-from tests.helpers import matrix_cell
+from tests.helpers import NEWEST
 from tests.support.communication import communicated_bytes
 from tests.support.lean import equations, loops_in, plan_of, without_tiles
 from tests.support.long_loops import PROGRAMS, nested_by_hand
@@ -37,14 +36,15 @@ def program(name, steps, scan=lax.scan):
     return functools.partial(loss, scan), types
 
 
-@pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
+@pytest.mark.full
+@NEWEST
 @pytest.mark.parametrize(
     ("name", "recompute", "most"),
     [
-        matrix_cell("recurrent", 1 / 3, 150, id="recurrent, one level", quick=False),
+        ("recurrent", 1 / 3, 150),
         ("recurrent", 2 / 3, 70),
         ("wave", 1 / 3, 230),
-        matrix_cell("wave", 2 / 3, 100, id="wave, two levels", quick=False),
+        ("wave", 2 / 3, 100),
     ],
 )
 def test_the_peak_for_an_h100(name, recompute, most, gpu_compiler):
@@ -53,11 +53,13 @@ def test_the_peak_for_an_h100(name, recompute, most, gpu_compiler):
     assert jaxops.report(lean, *types, target="h100").temp_bytes <= most * 2**20
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_needs_less_than_nesting_by_hand(name):
     assert peak_of(*program(name, 1009), 1 / 3) < peak_of(*program(name, 1009, nested_by_hand))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("recompute", "root"), [(1 / 3, 2), (0.66, 3), (1, 4)])
 def test_each_third_adds_a_root_and_the_program_does_not_grow(recompute, root):
     short, long = (step_of(*program("wave", steps), recompute) for steps in (4096, 409_597))
@@ -101,6 +103,7 @@ def mixed(state, rate):
     return jnp.sin(rate * jnp.roll(state, (1, 1), (0, 1)))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("outer", "inner"), [(4, 2500), (100, 100), (2500, 4)])
 def test_loops_inside_loops_keep_the_root_of_all_their_steps(outer, inner):
     def loss(rate, state):

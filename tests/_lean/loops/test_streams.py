@@ -4,13 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxops
-from tests.support.lean import assert_close, in_chunks_of_time, normal, results
+from tests.helpers import normal
+from tests.support.lean import assert_close, in_chunks_of_time, results
+from tests.tiers import examples
 
 BATCH, WIDTH = 4, 3
 
@@ -85,6 +87,7 @@ def check(function, length=67, through=results, place=lambda *args: args):
 
 @pytest.mark.usefixtures("quick_compile")
 class TestValues:
+    @pytest.mark.one_in(2)
     @pytest.mark.parametrize(
         ("names", "end"),
         [
@@ -99,8 +102,7 @@ class TestValues:
     def test_examples(self, names, end):
         check(network(names, end), length=149)
 
-    @pytest.mark.full
-    @settings(max_examples=25)
+    @examples(quick=2, full=25)
     @given(
         st.lists(st.sampled_from([*LAYERS]), max_size=3),
         st.sampled_from(["forward", "backward"]),
@@ -138,6 +140,7 @@ class TestValues:
         np.testing.assert_array_equal(gradient.astype(float), length)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("end", ["mean square", "last"])
 def test_two_recurrent_layers_need_far_less_than_one_stack(end):
     def loss(weights, xs):

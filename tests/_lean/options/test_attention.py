@@ -9,7 +9,8 @@ import pytest
 
 from jaxops._lean.options import attention
 from jaxops.vjp.attention.operands import Window
-from tests.support.lean import assert_agrees, normal, ops_in, tiled, with_small_tiles
+from tests.helpers import normal
+from tests.support.lean import assert_agrees, ops_in, tiled, with_small_tiles
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 LENGTH = 40
@@ -84,6 +85,7 @@ REPLACED = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", REPLACED)
 def test_each_way_to_write_it(name):
     function, window = REPLACED[name]
@@ -140,6 +142,7 @@ def check_is_tiled(function, *args, **options):
         assert_agrees(function, *args, recompute=1, **options)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("name", TILED)
 def test_any_other_attention_is_tiled(name):
     check_is_tiled(TILED[name], *operands())
@@ -164,6 +167,7 @@ FLOAT16_MASKS = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", FLOAT16_MASKS)
 def test_a_row_that_is_hidden_whole_in_float16(name):
     tolerance = 8 * jnp.finfo(jnp.float16).eps

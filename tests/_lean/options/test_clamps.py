@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.support.lean import normal, results, taking_plan
+from tests.helpers import normal
+from tests.support.lean import results, taking_plan
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from tests.support.lean import assert_agrees, normal, ops_in
+from tests.helpers import normal
+from tests.support.lean import assert_agrees, ops_in
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 

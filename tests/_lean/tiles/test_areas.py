@@ -12,25 +12,13 @@ from jax.ad_checkpoint import checkpoint_name
 import jaxops
 from jaxops._lean.plans import listening
 from jaxops._report.measure import live_product_flops
-from tests.support.lean import (
-    assert_agrees,
-    assert_close,
-    normal,
-    tiled,
-    tiles_in,
-    with_small_tiles,
-)
+from tests.helpers import normal
+from tests.support.lean import assert_agrees, assert_close, tiled, tiles_in
 from tests.support.wide_programs import clipped_gradient
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = pytest.mark.usefixtures("quick_compile", "small_tiles")
 X, W = normal((53, 4), (4, 96))  # The rows are a prime.
 POLICIES = jax.checkpoint_policies
-
-
-@pytest.fixture(autouse=True)
-def _with_small_tiles():
-    with with_small_tiles(5):
-        yield
 
 
 def energy(w, x):
@@ -202,6 +190,7 @@ WHOLE_STEPS = {
 DEEP = normal((4, 16, 16), (203, 16))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", WHOLE_STEPS)
 def test_the_whole_step_accumulates_its_gradient(name):
     loss = WHOLE_STEPS[name]
@@ -232,6 +221,7 @@ def checkpointed(policy):
     return loss
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("policy", "count"),
     [

@@ -5,30 +5,22 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxops
 from jaxops._lean.graph.rules import product_flops
-from tests.helpers import matrix_cell
+from tests.helpers import matrix_cell, normal
 from tests.support.lean import (
     assert_agrees,
     assert_close,
     gradient_program,
-    normal,
     results,
     tiled,
-    with_small_tiles,
 )
 
-optax = pytest.importorskip("optax", reason="needs the extra examples")
-pytestmark = pytest.mark.usefixtures("quick_compile")
+pytestmark = pytest.mark.usefixtures("quick_compile", "small_tiles")
 CLASSES = 200
-
-
-@pytest.fixture(autouse=True)
-def _with_small_tiles():
-    with with_small_tiles(5):
-        yield
 
 
 def operands(dtype=jnp.float32):
@@ -73,6 +65,7 @@ TOTALS = {
 }
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("rows", "total"),
     [
@@ -114,6 +107,7 @@ LOGITS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", LOGITS)
 def test_what_comes_before_and_after(name):
     assert tiled(LOGITS[name], *operands())
@@ -152,6 +146,7 @@ OTHER_LOSSES = {
 }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", OTHER_LOSSES)
 def test_what_only_looks_like_it_keeps_its_own_meaning(name):
     assert tiled(OTHER_LOSSES[name], *operands(), recompute=1)
@@ -199,6 +194,7 @@ REMOVED = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", REMOVED)
 def test_a_where_removes_what_is_not_finite(name):
     def loss(hidden, kernel, labels):

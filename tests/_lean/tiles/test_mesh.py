@@ -11,9 +11,9 @@ from jax.sharding import AxisType
 import jaxops
 from jaxops._lean.plans import listening
 from jaxops._report.compiler import peak_bytes
-from tests.helpers import matrix_cell
+from tests.helpers import matrix_cell, normal
 from tests.support.communication import communicated_bytes
-from tests.support.lean import assert_close, normal, tiles_in
+from tests.support.lean import assert_close, tiles_in
 
 # The partitions of the kernel, of the tokens, and of the logits.
 LAYOUTS = {
@@ -40,6 +40,7 @@ def mlp(hidden, kernel, x, place):
     )
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("layout", "kind", "ending", "shape"),
     [

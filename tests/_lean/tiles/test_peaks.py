@@ -7,15 +7,13 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
 from jaxops._lean.plans import listening
 from jaxops._report.compiler import tracing_for
-from tests.helpers import matrix_cell
+from tests.helpers import NEWEST, matrix_cell, normal
 from tests.support import ordinary
 from tests.support.large_arrays import PROGRAMS, at_once
-from tests.support.lean import assert_close, normal, plan_of, tiles_in
+from tests.support.lean import assert_close, plan_of, tiles_in
 
-NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
 # The allowance, and the most MiB.
 BOUNDS = {
     "smoothed": (0, 700),
@@ -32,6 +30,7 @@ BOUNDS = {
 QUICK = "distillation", "preference", "contrastive", "alibi", "messages"
 
 
+@pytest.mark.one_in(5)
 @NEWEST
 @pytest.mark.parametrize("name", [matrix_cell(n, id=n, quick=n in QUICK) for n in PROGRAMS])
 def test_the_peak_for_an_h100(name, gpu_compiler):
@@ -43,6 +42,7 @@ def test_the_peak_for_an_h100(name, gpu_compiler):
         assert [16384 // count for *_, count in report.plan.tiled] == [1024]
 
 
+@pytest.mark.one_in(2)
 @NEWEST
 @pytest.mark.parametrize("name", ["few tokens", "capped head"])
 def test_a_head_whose_kernel_is_about_as_large_as_its_logits(name, gpu_compiler):

@@ -4,13 +4,15 @@ import functools
 
 import jax
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
 from jaxops._lean.plans import listening
-from tests.support.lean import assert_close_to_stock, normal, results, tiles_in, with_small_tiles
+from tests.helpers import normal
+from tests.support.lean import assert_close_to_stock, results, tiles_in, with_small_tiles
 from tests.support.wide_programs import ENDS, PLACES, PROGRAMS, ROWS, STARTS, WIDTH, run
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 SETTINGS = {
@@ -31,6 +33,7 @@ def check(program, count=3, recompute=2.0, plan=-1):
     return tiles_in(plans.values())
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "change",
     [
@@ -49,14 +52,7 @@ def test_a_minimum_over_all_tiles_is_not_looked_for_in_a_second_loop():
     assert not check(PLAIN | {"end": "nearest"})
 
 
-@settings(max_examples=12)
+@examples(quick=6, full=150)
 @given(PROGRAMS, st.fixed_dictionaries(SETTINGS))
-def test_a_few_programs(program, chosen):
-    check(program, **chosen)
-
-
-@pytest.mark.full
-@settings(max_examples=500)
-@given(PROGRAMS, st.fixed_dictionaries(SETTINGS))
-def test_many_programs(program, chosen):
+def test_programs(program, chosen):
     check(program, **chosen)

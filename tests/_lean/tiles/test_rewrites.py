@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.support.lean import assert_agrees, normal, tiled, with_small_tiles
+from tests.helpers import normal
+from tests.support.lean import assert_agrees, tiled, with_small_tiles
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 # The sizes are equal, so that no confusion of two axes shows in a shape.
@@ -14,7 +16,7 @@ SHAPE = 5, 5, 5, 5
 ORDERS = st.permutations(range(4))
 
 
-@settings(max_examples=8)
+@examples(quick=3, full=8)
 @given(ORDERS, ORDERS)
 @example([1, 0, 3, 2], [2, 0, 1, 3])
 def test_any_transposes(left, right):

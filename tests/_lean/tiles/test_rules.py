@@ -15,7 +15,9 @@ from jaxops._lean.graph.rules import RULES, Kind, Total
 from jaxops._lean.tiles import bits, loops
 from jaxops._lean.tiles.stages import Stages
 from jaxops._lean.tiles.ways import Place, way_through
-from tests.support.lean import assert_close, normal
+from tests.helpers import normal
+from tests.support.lean import assert_close
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 SHAPE = 6, 5, 4
@@ -152,8 +154,9 @@ def all_ways(step):
     return [(way, length) for way, length in found if way]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("name", "function", "count"), CASES, ids=[case[0] for case in CASES])
-@settings(max_examples=2)
+@examples(quick=1, full=2)
 @given(seed=st.integers(0, 999), size=st.sampled_from([2, 1, 4]))
 def test_tiles_give_the_whole(name, function, count, seed, size):
     with jax.enable_x64(True):

@@ -62,14 +62,19 @@ class Model:
         variables = jax.eval_shape(lambda *args: self.init(style, *args), key, *self.batch())
         return *variables, key, *self.batch()
 
-    def step(self, style: Style) -> Callable[..., Any]:
-        """From parameters, state, a key and a batch to the loss, the state and the gradients."""
+    def loss(self, style: Style) -> Callable[..., Any]:
+        """From parameters, state, a key and a batch to the loss and the next state."""
         module = self.module(style)
 
         def loss(parameters: Any, state: Any, key: Array, *batch: Array) -> Any:
             variables = {"params": parameters, **state}
             return module.apply(variables, *batch, rngs={"dropout": key}, mutable=list(state))
 
+        return loss
+
+    def step(self, style: Style) -> Callable[..., Any]:
+        """It gives the gradients too."""
+        loss = self.loss(style)
         if style.recompute is None and style.memory is None:
             return jax.value_and_grad(loss, has_aux=True)
         lean = jaxops.lean(loss, recompute=style.recompute, memory=style.memory)

@@ -152,9 +152,11 @@ class VisionTransformer(flax.linen.Module):
         return classification_loss(nn.Dense(1000)(nn.LayerNorm(dtype=dtype)(x).mean(1)), labels)
 
 
-def gpt2(batch: int = 16, length: int = 1024, depth: int = 12, classes: int = 50304) -> Model:
+def gpt2(
+    batch: int = 16, length: int = 1024, depth: int = 12, classes: int = 50304, width: int = 768
+) -> Model:
     tokens = (batch, length), "int32"
-    return Model(lambda style: LanguageModel(style, False, 768, depth, classes), tokens, tokens)
+    return Model(lambda style: LanguageModel(style, False, width, depth, classes), tokens, tokens)
 
 
 def llama(

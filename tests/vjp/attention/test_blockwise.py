@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
@@ -17,6 +17,7 @@ from jaxops.vjp.core.record import OPS
 from tests.helpers import INF, NAN, assert_near, every_way
 from tests.support.attention import both_passes, closed_form, draw, every_check
 from tests.support.checks import ALL_CHECKS
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 attention = jaxops.dot_product_attention
@@ -33,7 +34,7 @@ def gradient_step(**options):
     return jax.grad(lambda *args: attention(*args, **options).astype("float32").sum(), (0, 1, 2))
 
 
-@settings(max_examples=20)
+@examples(quick=5, full=20)
 @given(st.data(), st.integers(1, 11), st.integers(1, 11), st.sampled_from([1, 2, 4]))
 def test_any_lengths_and_masks(small_blocks, data, queries, keys, key_heads):
     query, key, value, _, g = draw(queries=queries, keys=keys, key_heads=key_heads)
@@ -57,6 +58,7 @@ def test_any_lengths_and_masks(small_blocks, data, queries, keys, key_heads):
         assert_near(got, expected, atol=1e-5)
 
 
+@pytest.mark.one_in(3)
 @every_check(quick=("second_order", "shard_map", "vmap"))
 def test_transformations_of_the_loop(small_blocks, check):
     ALL_CHECKS[check](subject_for(OPS["dot_product_attention"], 1))
@@ -137,6 +139,7 @@ def test_it_saves_operands_output_and_two_numbers_per_row():
     assert saved_bytes(attention, *types(1000)) == 2 * 1000 * 8 * (4 * 64 + 2) * 4
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("target", ["cpu", "h100"])
 def test_the_peak_is_linear_in_the_length_and_the_program_does_not_grow(target, request):
     if target != "cpu":
@@ -157,6 +160,7 @@ def test_hidden_blocks_are_skipped(options, share):
     assert flops(**options) <= share * flops()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "options",
     [

@@ -5,7 +5,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AxisType
 
@@ -16,6 +16,7 @@ from jaxops.vjp.core.record import OPS
 from tests.helpers import assert_near
 from tests.support.attention import both_passes, closed_form, draw, every_check
 from tests.support.checks import ALL_CHECKS
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -30,7 +31,7 @@ def one_head_at_a_time(monkeypatch):
     jax.clear_caches()
 
 
-@settings(max_examples=10)
+@examples(quick=4, full=10)
 @given(st.data(), st.sampled_from([2, 4]))
 def test_each_head_gets_its_own_operands(one_head_at_a_time, data, key_heads):
     query, key, value, _, g = draw(queries=5, keys=7, key_heads=key_heads)
@@ -54,6 +55,7 @@ def test_each_head_gets_its_own_operands(one_head_at_a_time, data, key_heads):
         assert_near(*pair, atol=1e-5)
 
 
+@pytest.mark.one_in(3)
 @every_check(quick=("second_order", "vmap", "auto_sharding"))
 def test_transformations(one_head_at_a_time, check):
     ALL_CHECKS[check](subject_for(OPS["dot_product_attention"], 0))

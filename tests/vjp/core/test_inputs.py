@@ -52,6 +52,7 @@ def test_integer_values(exact):
     assert_near(exact.function()(x), exact.value(x.astype(np.float64)))
 
 
+@pytest.mark.one_in(2)
 @each_op
 def test_an_empty_batch(op):
     subject = subject_for(op, sizes={"batch": 0, "features": 8})
@@ -59,6 +60,7 @@ def test_an_empty_batch(op):
     assert_close(got[1], subject.baseline(*subject.args)[1], "gradient")
 
 
+@pytest.mark.one_in(5)
 @each_op
 def test_forward_mode_under_autodiff(op):
     subject = subject_for(op, len(op.samples) - 1, implementation="autodiff")
@@ -75,6 +77,7 @@ class Wrapped:
         return self.array
 
 
+@pytest.mark.one_in(2)
 @each_op
 def test_anything_that_stands_for_an_array_is_accepted(op):
     for sample in range(len(op.samples)):

@@ -40,6 +40,7 @@ def peak(function, *shapes):
     return peak_bytes(lower_for("cpu", function, *types).compile())
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "depth",
     [matrix_cell(1, id="vmap", quick=False), matrix_cell(2, id="vmap of jit of vmap", quick=True)],

@@ -16,6 +16,7 @@ from tests.support.closed_forms import CURVES, DTYPES, measure, sample
 FLOAT32_ULPS = {"gelu": 256, "silu": 32, "mish": 32}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("exact", "dtype"),
     [
@@ -59,6 +60,7 @@ def test_the_inverses_are_what_their_script_fits():
             np.testing.assert_allclose(getattr(inverted.INVERSES[name], field), value, atol=1e-6)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("exact", [e for e in CURVES if e.op in ("gelu", "silu")], ids=str)
 def test_inverted_at_the_minimum_and_the_ends(exact):
     slope = jax.grad(exact.function(residual="inverted"))

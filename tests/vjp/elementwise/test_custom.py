@@ -32,6 +32,7 @@ softshrink = jaxops.elementwise(
 )
 
 
+@pytest.mark.full
 def test_it_passes_the_checks_of_the_built_in_ops():
     assert "shard_map" in check_op(softshrink, X[:4, :8], np.float32(0.4), reference=shrink)
 

@@ -73,6 +73,7 @@ def test_limits_and_kinks(name, arguments, x, values, slopes):
         assert_near(slope, slopes)
 
 
+@pytest.mark.one_in(3)
 @EDGES
 def test_limits_and_kinks_in_the_kernel(name, arguments, x, values, slopes):
     function = functools.partial(getattr(jaxops, name), **arguments, implementation="interpret")

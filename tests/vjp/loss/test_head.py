@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._base.compat import JAX_VERSION
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._subject import assert_close
 from jaxops.vjp.core.record import OPS
-from tests.helpers import INF, assert_near, matrix_cell, pull_back
+from tests.helpers import INF, NEWEST, assert_near, matrix_cell, pull_back
 from tests.support import heads
+from tests.support.communication import collectives
 
 head, stock = jaxops.linear_cross_entropy, OPS["linear_cross_entropy"].stock
 CPUS = jax.devices("cpu")
@@ -86,6 +86,7 @@ def test_float16_gradients_at_any_weights(tokens, reduction, weight, scale):
     assert_close(got, expected, "float16", 2**-10)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("tokens", "reduction"), [(FEW, "sum"), (MANY, "mean"), (MANY, "none")])
 def test_a_gradient_has_a_derivative_by_a_weight_of_zero(tokens, reduction):
     hidden, kernel, labels = draw(tokens)
@@ -105,6 +106,7 @@ def test_a_gradient_has_a_derivative_by_a_weight_of_zero(tokens, reduction):
     assert_close(got, expected, "mixed derivative")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "mapping", [jax.lax.map, lambda f, batch: jax.vmap(f)(batch)], ids=["scan", "vmap"]
 )
@@ -123,38 +125,24 @@ def test_micro_batches_need_no_more_than_stock(mapping, tokens):
     assert peak(head) <= 1.05 * peak(stock)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("tokens", "argnums", "most"),
     [
-        matrix_cell(32, (0, 1), INF, id="32", quick=False),
-        matrix_cell(2048, (0, 1), 1500, id="2048", quick=True),
-        matrix_cell(4096, (0, 1), INF, id="4096", quick=False),
-        matrix_cell(8192, (0, 1), 2650, id="8192", quick=False),
-        matrix_cell(8192, 0, 1377, id="8192 frozen", quick=False),
+        pytest.param(32, (0, 1), INF, id="32"),
+        pytest.param(2048, (0, 1), 1500, id="2048"),
+        pytest.param(4096, (0, 1), INF, id="4096"),
+        pytest.param(8192, (0, 1), 2650, id="8192"),
+        pytest.param(8192, 0, 1377, id="8192 frozen"),
     ],
 )
+@NEWEST
 def test_a_large_vocabulary_on_an_h100(gpu_compiler, tokens, argnums, most):
-    if JAX_VERSION < (0, 12):
-        pytest.skip("the figures depend on XLA's version")
 
     peak, moved = heads.tied_head_cost(head, tokens, argnums)
     stock_peak, stock_moved = heads.tied_head_cost(heads.stock, tokens, argnums)
     assert peak <= min(most * 2**20, 1.05 * stock_peak)
     assert moved <= stock_moved
-
-
-def collectives(text):
-    """Each collective as its kind, its largest array's size, and whether a loop repeats it."""
-    bodies = set(re.findall(r"body=(%[\w.-]+)", text))
-    for computation in text.split("\n}\n"):
-        name = computation.split()[0] if computation.split() else ""
-        for result, kind in re.findall(r"= (.*?) (all-[\w-]+|reduce-scatter)\(", computation):
-            shapes = re.findall(r"\[([\d,]*)\]", result)
-            yield (
-                kind,
-                max(math.prod(map(int, filter(None, s.split(",")))) for s in shapes),
-                name in bodies,
-            )
 
 
 LAYOUTS = {  # The specs of the tokens and of the kernel.
@@ -166,6 +154,7 @@ LAYOUTS = {  # The specs of the tokens and of the kernel.
 }
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize(
     ("layout", "kinds", "length"),
     [
@@ -193,14 +182,17 @@ def test_a_sharded_head_gathers_once_and_reduces_once(layout, kinds, length):
     placed = jax.device_put(args, (tokens, weights, None, None, tokens))
     compiled = step(head).lower(*placed).compile()
     assert_close(compiled(*placed), step(stock)(*args), "sharded")
-    large = [found for found in collectives(compiled.as_text()) if found[1] >= kernel.size // 4]
-    assert not [found for found in large if found[2] or found[1] > kernel.size]
+    large = [found for found in collectives(compiled) if found.size >= kernel.size // 4]
+    assert not [found for found in large if found.is_in_a_loop or found.size > kernel.size]
     # XLA takes one step for each axis of the kernel that it has to gather.
     steps = 2 if layout == "FSDP and vocabulary" and "Auto" in kinds else 1
-    counts = collections.Counter(kind == "all-gather" for kind, *_ in large)
+    # A permutation only swaps two devices' shards, so it is neither a gather nor a reduction.
+    sent = {found.instruction: found.kind for found in large if found.kind != "collective-permute"}
+    counts = collections.Counter(kind == "all-gather" for kind in sent.values())
     assert counts[True] <= steps and counts[False] <= 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("length", [8, 256])
 @pytest.mark.parametrize("tokens", [jax.P(), jax.P("a")], ids=["whole", "split"])
 def test_classes_that_an_auto_axis_splits_stay_where_they_are(tokens, length):
@@ -210,7 +202,7 @@ def test_classes_that_an_auto_axis_splits_stay_where_they_are(tokens, length):
         placed = jax.device_put(args, (tokens, jax.P(None, "b"), tokens))
         compiled = jax.jit(jax.value_and_grad(head, (0, 1))).lower(*placed).compile()
     assert_close(compiled(*placed), jax.jit(jax.value_and_grad(stock, (0, 1)))(*args), "sharded")
-    sizes = [size for _, size, _ in collectives(compiled.as_text())]
+    sizes = [found.size for found in collectives(compiled)]
     assert 0 < max(sizes) <= args[1].size // 2
 
 

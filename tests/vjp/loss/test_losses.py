@@ -5,12 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxops
 from jaxops.testing._subject import assert_close
 from tests.helpers import INF, NAN, assert_near, every_way, pull_back
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 SMALL = 1 / (1 + math.exp(4))
@@ -70,7 +71,7 @@ def closed_form(hidden, kernel, weights, labels, reduction, smoothing, z_loss):
     return loss, slopes @ kernel.T, hidden.reshape(-1, 5).T @ slopes.reshape(-1, classes), dweights
 
 
-@settings(max_examples=15)
+@examples(quick=5, full=15)
 @given(
     st.lists(st.integers(1, 24), max_size=2),
     st.integers(2, 9),

@@ -35,6 +35,7 @@ def of_images():
     carry(op.function, op)  # The copy has taken the function over.
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("check", "residual"),
     [

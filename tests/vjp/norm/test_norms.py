@@ -10,14 +10,10 @@ from jaxops._dispatch.devices import Device
 from jaxops.testing._subject import assert_close, score
 from jaxops.vjp.core.record import OPS
 from jaxops.vjp.norm import rules
-from tests.helpers import assert_near, every_way, pull_back
+from tests.helpers import assert_near, every_way, normal, pull_back
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
-
-
-def normal(*shapes):
-    random = np.random.default_rng(0)
-    return [np.float32(random.normal(1, 0.3, shape)) for shape in shapes]
+near_one = functools.partial(normal, mean=1, deviation=0.3)
 
 
 def closed_form(x, scale, g, epsilon, centers):
@@ -91,6 +87,7 @@ def test_one_small_scale_beside_a_bias_spoils_nothing_in_bfloat16(name):
         assert np.linalg.norm(np.float32(part) - expected) < 0.02 * np.linalg.norm(expected)
 
 
+@pytest.mark.one_in(2)
 @every_way("layer_norm")
 @pytest.mark.parametrize(
     ("name", "layer", "ours", "theirs", "shape"),
@@ -118,7 +115,7 @@ def test_one_small_scale_beside_a_bias_spoils_nothing_in_bfloat16(name):
 )
 def test_axes_and_defaults_as_in_flax(name, layer, ours, theirs, shape, way):
     linen = pytest.importorskip("flax.linen")
-    x, scale, bias = normal((3, 4, 5, 6), shape, shape)
+    x, scale, bias = near_one((3, 4, 5, 6), shape, shape)
     parameters = {"scale": scale} if name == "rms_norm" else {"scale": scale, "bias": bias}
     module = getattr(linen, layer)(**theirs, use_fast_variance=False)
     variables = module.init(jax.random.key(0), x)
@@ -160,7 +157,7 @@ def test_the_statistics_alone_are_differentiable(way):
     "mapping", ["shard_map", "unchecked shard_map", "vmap", "gradient inside vmap"]
 )
 def test_statistics_across_devices_equal_those_of_the_whole_batch(mapping, way):
-    x, scale, bias = normal((8, 3, 5), 5, 5)
+    x, scale, bias = near_one((8, 3, 5), 5, 5)
 
     def whole(x, scale, bias):
         return score(jaxops.batch_norm(x, scale, bias, implementation="autodiff"))

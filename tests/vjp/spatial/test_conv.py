@@ -4,18 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
 import jaxops
 from jaxops._report.compiler import lower_for, peak_bytes
 from tests.helpers import assert_near, pull_back
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 
-@settings(max_examples=20)
+@examples(quick=6, full=20)
 @given(st.data())
 def test_any_geometry_against_lax(data):
     def ints(low, high, count):

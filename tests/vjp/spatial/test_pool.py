@@ -5,12 +5,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
 import jaxops
 from tests.helpers import INF, NAN, assert_near, every_way, pull_back, ways
+from tests.tiers import examples
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
@@ -60,7 +61,7 @@ def assert_pools(x, window, strides, pairs, dilation, ceil_mode=False, first=Fal
     np.testing.assert_array_equal(gradient.ravel(), np.bincount(winners.ravel(), g.ravel(), x.size))
 
 
-@settings(max_examples=60)
+@examples(quick=15, full=60)
 @given(st.data())
 def test_any_geometry_with_ties_nans_and_infinities(data):
     rank = data.draw(st.integers(1, 3))
