@@ -3,6 +3,8 @@ PYTHON ?= python3
 # Set JAX to a version to test against it; by default pip takes the newest that PYTHON allows.
 JAX ?=
 PYTEST_ARGS ?=
+# Such as 2/8, for the second eighth of the full suite.
+PART ?= 1/1
 # Such as --only softmax, or --quick.
 BENCH_ARGS ?=
 NOTEBOOK_ARGS ?=
@@ -11,13 +13,14 @@ EXTRAS ?= examples,notebooks,test,lint
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')$(if $(JAX),-jax$(JAX))
 DEMO := .venv/demo-$(TAG)
 DEV := .venv/dev-$(TAG)$(if $(findstring triton,$(EXTRAS)),-triton)
+PUBLIC := .venv/public-$(TAG)
 TRITON := JAX=0.11.2 EXTRAS=test,triton
 PINS := $(if $(JAX),jax==$(JAX))
 
 # Without bytecode, every process would compile JAX from source.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full test-triton lint check-benchmarks bench notebooks examples figures gpu env clean
+.PHONY: demo test test-full test-triton lint check-benchmarks bench public-models notebooks examples figures gpu env clean
 
 demo: $(DEMO)/.ready
 	$(DEMO)/bin/python examples/mnist.py
@@ -26,7 +29,7 @@ test: $(DEV)/.ready
 	$(DEV)/bin/python -m pytest -q -n auto --dist worksteal $(PYTEST_ARGS)
 
 test-full:
-	$(MAKE) test PYTEST_ARGS="--full $(PYTEST_ARGS)"
+	$(MAKE) test PYTEST_ARGS="--full --part $(PART) $(PYTEST_ARGS)"
 
 lint: $(DEV)/.ready
 	$(DEV)/bin/ruff check .
@@ -45,6 +48,9 @@ check-benchmarks: $(DEV)/.ready
 
 bench: $(DEV)/.ready
 	$(DEV)/bin/python -m benchmarks.speed $(BENCH_ARGS)
+
+public-models: $(PUBLIC)/.ready
+	$(PUBLIC)/bin/python -m benchmarks.public $(BENCH_ARGS)
 
 notebooks: $(DEV)/.ready
 	PATH="$(abspath $(DEV))/bin:$$PATH" $(DEV)/bin/python -m scripts.run_notebooks $(NOTEBOOK_ARGS)
@@ -79,6 +85,13 @@ env: $(DEV)/.ready
 
 clean:
 	rm -rf .venv
+
+# These packages ask for versions of JAX and of each other that conflict, so pip must not check.
+$(PUBLIC)/.ready: pyproject.toml benchmarks/public/requirements.txt
+	$(PYTHON) -m venv $(PUBLIC)
+	$(PUBLIC)/bin/python -m pip install -q -e '.[examples,test,gpu-compiler]' jax==0.12.1
+	$(PUBLIC)/bin/python -m pip install -q --no-deps -r benchmarks/public/requirements.txt
+	touch $@
 
 $(DEMO)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(DEMO)

@@ -1,0 +1,1 @@
+"""Models and losses that other people wrote, imported unedited from their packages."""
