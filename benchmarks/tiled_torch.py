@@ -1,6 +1,7 @@
 """The programs of ``benchmarks.tiles`` in PyTorch, under ``torch.compile`` with a memory budget."""
 
 import importlib
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import jax
 
 from benchmarks.speed.pytorch import tensor
+
+_numbers = itertools.count()
 
 
 def _losses(torch: Any) -> dict[str, Callable[..., Any]]:
@@ -64,20 +67,29 @@ def _losses(torch: Any) -> dict[str, Callable[..., Any]]:
     return {each.__name__: each for each in found}
 
 
-def step(name: str, arguments: Any, budget: float) -> Callable[[], Any] | None:
-    """It gives the loss and the gradients. A ``budget`` of 1 is the default, and 0 saves least."""
-    torch = importlib.import_module("torch")
-    if (loss := _losses(torch).get(name)) is None:
+def twin(name: str, arguments: Any) -> tuple[Callable[[], Any], list[Any]] | None:
+    """The loss on these arguments, and the arrays that it trains."""
+    if (loss := _losses(importlib.import_module("torch")).get(name)) is None:
         return None
     trained, *data = jax.tree.map(tensor, arguments)
     leaves = [leaf.requires_grad_() for leaf in jax.tree.leaves(trained)]
+    return lambda: loss(trained, *data)[0], leaves
+
+
+def compiled_step(loss: Callable[[], Any], leaves: list[Any], budget: float) -> Callable[[], Any]:
+    """It gives the loss and the gradients. A ``budget`` of 1 is the default, and 0 saves least."""
+    torch = importlib.import_module("torch")
+
+    def call() -> Any:
+        return loss()
+
     # Compiled code is cached by its function's code object, which says nothing of the budget.
-    code = loss.__code__.replace(co_name=f"{name}_{budget:.0f}")
-    own = types.FunctionType(code, loss.__globals__, closure=loss.__closure__)
-    compiled = torch.compile(own, dynamic=False)
+    code = call.__code__.replace(co_name=f"step_{next(_numbers)}")
+    own = types.FunctionType(code, call.__globals__, closure=call.__closure__)
+    compiled = torch.compile(own, dynamic=False, fullgraph=True)
 
     def run() -> Any:
-        value = compiled(trained, *data)[0]
+        value = compiled()
         return value.detach(), torch.autograd.grad(value, leaves)
 
     with importlib.import_module("torch._functorch.config").patch(activation_memory_budget=budget):

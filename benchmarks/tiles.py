@@ -16,7 +16,7 @@ from benchmarks import tiled_torch
 from benchmarks.speed import pytorch
 from benchmarks.speed.timing import keep_memory
 from benchmarks.steps import compiled_step, random_arguments, runs_of, table_of, timed_row
-from benchmarks.tables import publish
+from benchmarks.tables import PLANNER, publish
 from tests.support.large_arrays import PROGRAMS, at_once, in_chunks
 
 _SHRINK, _RECOMPUTE = 8, 2 / 3
@@ -52,8 +52,9 @@ def _time_row(name: str, seconds: float) -> dict[str, str]:
     del contenders["`lean`"]
     steps = {n: compiled_step(each, arguments, has_aux=True) for n, each in contenders.items()}
     runs, peaks = runs_of(steps, arguments)
-    for label, budget in _BUDGETS.items() if pytorch.installed() else ():
-        if run := tiled_torch.step(name, arguments, budget):
+    if pytorch.installed() and (twin := tiled_torch.twin(name, arguments)):
+        for label, budget in _BUDGETS.items():
+            run = tiled_torch.compiled_step(*twin, budget)
             runs[label], peaks[label] = run, tiled_torch.peak_bytes(run)
     return timed_row(name, runs, peaks, seconds)
 
@@ -62,12 +63,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*PROGRAMS], default=[*PROGRAMS])
     parser.add_argument("--seconds", type=float, default=4, help="of timing for each program")
-    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
+    parser.add_argument("--write", action="store_true", help="update results/planner.md")
     parser.add_argument("--keep-memory", action="store_true", help="time with no page faults")
     options = parser.parse_args()
     if options.keep_memory:
         keep_memory()
-    page = "docs/benchmarks.md"
+    page = PLANNER
     publish(page, "tiles h100", table_of([*map(_memory_row, options.only)]), options.write)
     rows = [_time_row(name, options.seconds) for name in options.only]
     publish(page, "tiles cpu", table_of(rows), options.write)

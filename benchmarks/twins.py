@@ -1,16 +1,24 @@
-"""The language models in eager PyTorch, plain and with Liger's kernels, to time beside them."""
+"""The whole models in PyTorch, to time beside ours. The language models can use Liger's kernels."""
 
 import functools
 import importlib.util
+import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
+from benchmarks.speed.pytorch import tensor
 from benchmarks.speed.timing import Run
 from tests.support.models.style import Model, Style
 from tests.support.models.transformers import HEAD_SIZE, LanguageModel
 
+_DENSE = "query", "key", "value", "out", "up", "down"
+_IN_FLAX = {"first": "LayerNorm_0", "second": "LayerNorm_1"}
+_IN_FLAX |= {name: f"Dense_{index}" for index, name in enumerate(_DENSE)}
 
-class _Twin:
+
+class LanguageTwin:
     """A ``LanguageModel`` with weights of its own: float32, with bfloat16 compute on a GPU."""
 
     def __init__(self, module: LanguageModel, tokens: tuple[int, ...], device: str) -> None:
@@ -21,9 +29,23 @@ class _Twin:
 
     def step(self, liger: Any) -> float:
         with self.torch.autocast(self.device, self.torch.bfloat16, self.device == "cuda"):
-            loss = self._loss(liger)
+            loss = self.loss(liger)
         self.torch.autograd.grad(loss, [*self.parameters.values()])
         return loss.item()  # This waits for the gradients, which are on the same stream.
+
+    def adopt(self, parameters: Any, tokens: Any, labels: Any) -> None:
+        """Takes the weights of Flax's GPT-2 and its batch, so that the two can be compared."""
+        self.tokens, self.labels = tensor(tokens).long(), tensor(labels).long()
+        layers = {"last": parameters["LayerNorm_0"]}
+        for index in range(self.module.depth):
+            block = parameters[f"GeluBlock_{index}"]
+            layers |= {f"{index} {ours}": block[theirs] for ours, theirs in _IN_FLAX.items()}
+        arrays = {"embedding": parameters["Embed_0"]["embedding"]}
+        arrays["positions"] = parameters["Embed_1"]["embedding"]
+        for name, layer in layers.items():
+            arrays[name] = layer["kernel"].T if "kernel" in layer else layer["scale"]
+            arrays[f"{name} bias"] = layer["bias"]
+        self.parameters = {name: tensor(array).requires_grad_() for name, array in arrays.items()}
 
     def _parameter(self, name: str, *shape: int) -> Any:
         if name not in self.parameters:
@@ -45,7 +67,7 @@ class _Twin:
         bias = self._parameter(f"{name} bias", *shape).to(x.dtype)
         if liger:
             return liger.liger_layer_norm(x, scale, bias, 1e-6)
-        return self.nn.layer_norm(x, shape, scale, bias)
+        return self.nn.layer_norm(x, shape, scale, bias, 1e-6)
 
     def _rotary(self, x: Any) -> Any:
         count = functools.partial(self.torch.arange, device=self.device)
@@ -81,7 +103,7 @@ class _Twin:
             hidden = self.nn.gelu(hidden, approximate="tanh")
         return self._dense(f"{layer} down", hidden, x.shape[-1])
 
-    def _loss(self, liger: Any) -> Any:
+    def loss(self, liger: Any = None) -> Any:
         width, labels = self.module.width, self.labels.flatten()
         embedding = self._parameter("embedding", self.module.classes, width)
         x = self.nn.embedding(self.tokens, embedding)
@@ -97,6 +119,48 @@ class _Twin:
         return self.nn.cross_entropy(self.nn.linear(x, embedding), labels)
 
 
+class ResNetTwin:
+    """Flax's ResNet-50, with its weights. The channels are last in memory, as PyTorch advises."""
+
+    def __init__(self, parameters: Any, images: Any, labels: Any) -> None:
+        self.nn = importlib.import_module("torch.nn.functional")
+        self.images, self.labels = tensor(images).permute(0, 3, 1, 2), tensor(labels).long()
+        self.parameters = jax.tree.map(self._leaf, parameters)
+
+    @staticmethod
+    def _leaf(array: Any) -> Any:
+        if array.ndim < 4:
+            return tensor(array).requires_grad_()
+        return tensor(array.transpose(3, 0, 1, 2)).permute(0, 3, 1, 2).detach().requires_grad_()
+
+    def _padded(self, x: Any, size: int, stride: int, fill: float) -> Any:
+        """With a stride, Flax pads one side more than the other."""
+        padding = size - 1 - (x.shape[-1] - 1) % stride
+        return self.nn.pad(x, (padding // 2, padding - padding // 2) * 2, value=fill)
+
+    def _conv_norm(self, block: Any, index: int, x: Any, stride: int = 1) -> Any:
+        kernel, norm = block[f"Conv_{index}"]["kernel"], block[f"BatchNorm_{index}"]
+        size = kernel.shape[-1]
+        if stride > 1 and size > 1:
+            x = self.nn.conv2d(self._padded(x, size, stride, 0), kernel, stride=stride)
+        else:
+            x = self.nn.conv2d(x, kernel, stride=stride, padding=size // 2)
+        return self.nn.batch_norm(x, None, None, norm["scale"], norm["bias"], training=True)
+
+    def loss(self) -> Any:
+        x = self._conv_norm(self.parameters, 0, self.images, 2).relu()
+        x = self.nn.max_pool2d(self._padded(x, 3, 2, -math.inf), 3, 2)
+        for index in range(sum(name.startswith("Bottleneck") for name in self.parameters)):
+            block = self.parameters[f"Bottleneck_{index}"]
+            widens = "Conv_3" in block
+            stride = 2 if widens and index else 1
+            y = self._conv_norm(block, 1, self._conv_norm(block, 0, x).relu(), stride).relu()
+            y = self._conv_norm(block, 2, y)
+            x = (y + (self._conv_norm(block, 3, x, stride) if widens else x)).relu()
+        head = self.parameters["Dense_0"]
+        return self.nn.cross_entropy(x.mean((2, 3)) @ head["kernel"] + head["bias"], self.labels)
+
+
 def twin_steps(model: Model, on_gpu: bool) -> dict[str, Run]:
     """By contender, for those that are installed and can run this model here."""
     module, is_installed = model.module(Style()), importlib.util.find_spec
@@ -104,7 +168,7 @@ def twin_steps(model: Model, on_gpu: bool) -> dict[str, Run]:
         return {}
     if on_gpu and not importlib.import_module("torch").cuda.is_available():
         return {}
-    twin = _Twin(module, model.inputs[0], "cuda" if on_gpu else "cpu")
+    twin = LanguageTwin(module, model.inputs[0], "cuda" if on_gpu else "cpu")
     steps: dict[str, Callable[[], float]] = {"PyTorch": functools.partial(twin.step, None)}
     if on_gpu and is_installed("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers.functional")

@@ -11,14 +11,23 @@ from typing import Any
 import numpy as np
 
 Run = Callable[[], Any]  # returns once its work is done
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # These are malloc.h's.
+
+
+def _set_allocator(options: Mapping[int, int]) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        for option, value in options.items():
+            ctypes.CDLL("libc.so.6").mallopt(option, value)
 
 
 def keep_memory() -> None:
     """Stop glibc from returning memory, as page faults would swamp the timings."""
-    trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
-    with contextlib.suppress(OSError, AttributeError):
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL("libc.so.6").mallopt(option, value)
+    _set_allocator({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0, _ARENA_MAX: 1})
+
+
+def return_memory() -> None:
+    """Have glibc return each array as it is freed, so that only what is in use is resident."""
+    _set_allocator({_MMAP_THRESHOLD: 2**16, _ARENA_MAX: 1})
 
 
 def seconds(run: Run, calls: int = 1) -> float:
