@@ -9,7 +9,7 @@ import sys
 import jax
 
 from benchmarks import memory
-from benchmarks.tables import markdown, publish
+from benchmarks.tables import PLANNER, markdown, publish
 from tests.support.models import FULL
 from tests.support.models.costs import cost
 from tests.support.models.style import Style
@@ -32,7 +32,7 @@ def _row(name: str) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
+    parser.add_argument("--write", action="store_true", help="update results/planner.md")
     write = parser.parse_args().write
     header = ["Model", *(title for place in _PLACES for title in (f"{place} budget", "Peak"))]
-    publish("docs/benchmarks.md", "budgets", markdown(header, map(_row, FULL)), write)
+    publish(PLANNER, "budgets", markdown(header, map(_row, FULL)), write)

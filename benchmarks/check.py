@@ -5,7 +5,8 @@ import json
 import sys
 from collections.abc import Iterator
 
-from benchmarks import gpu, reference
+from benchmarks import gpu, peer_tables, reference
+from benchmarks.public import tables as public
 from benchmarks.speed import present
 from benchmarks.tables import ROOT, filled
 from jaxops import _triton
@@ -15,11 +16,13 @@ from tests.support.gpu_cases import Case
 def _stale_tables() -> Iterator[str]:
     run = json.loads(present.JSON.read_text("utf-8"))
     tables = [(present.PAGE, name, table) for name, table in present.tables(run).items()]
+    tables += public.tables(public.stored())
+    tables.append((peer_tables.PAGE, "peer", peer_tables.table(peer_tables.stored())))
     if importlib.util.find_spec("flax"):
         from benchmarks import memory
 
         tables += memory.tables(memory.stored())
-    for page, name, table in [*tables, ("docs/ops.md", "ops", reference.table())]:
+    for page, name, table in [*tables, (reference.PAGE, "ops", reference.table())]:
         if filled(page, name, table) != (ROOT / page).read_text("utf-8"):
             yield f"The table {name!r} in {page} is out of date."
 

@@ -12,7 +12,7 @@ from typing import Any
 import optax
 
 import jaxops
-from benchmarks.tables import markdown, publish
+from benchmarks.tables import PLANNER, markdown, publish
 from jaxops._lean.guards import PinnedMemoryWarning
 from jaxops._report import compiler
 from jaxops._report.cards import GPUS
@@ -81,8 +81,8 @@ def _fitted() -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
-    page, write = "docs/benchmarks.md", parser.parse_args().write
+    parser.add_argument("--write", action="store_true", help="update results/planner.md")
+    page, write = PLANNER, parser.parse_args().write
     warnings.simplefilter("ignore", PinnedMemoryWarning)
     sizes = ["Device, GiB", "Host, GiB"]
     table = markdown(["", "Tokens", *sizes, "Extra FLOPs"], map(_longest, _CONTENDERS))

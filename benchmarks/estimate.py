@@ -124,7 +124,7 @@ def main() -> None:
             publish(f"{RESULTS}/estimate.md", target, _table(rows), options.write)
             summaries.append(_summary(target, rows))
     header = ["For", "Plans", "Median error", "75%", "90%", "Largest", "Highest peak over stock's"]
-    publish("docs/benchmarks.md", "estimate", markdown(header, summaries), options.write)
+    publish(f"{RESULTS}/estimate.md", "estimate", markdown(header, summaries), options.write)
 
 
 if __name__ == "__main__":

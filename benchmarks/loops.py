@@ -16,7 +16,7 @@ from jax import lax
 import jaxops
 from benchmarks.speed.timing import keep_memory
 from benchmarks.steps import compiled_step, random_arguments, runs_of, table_of, timed_row
-from benchmarks.tables import publish
+from benchmarks.tables import PLANNER, publish
 from jaxops._report.compiler import peak_bytes
 from tests.support.long_loops import PROGRAMS, nested_by_hand
 
@@ -81,8 +81,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*PROGRAMS], default=[*PROGRAMS])
     parser.add_argument("--seconds", type=float, default=40, help="of timing for each program")
-    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
-    options, page = parser.parse_args(), "docs/benchmarks.md"
+    parser.add_argument("--write", action="store_true", help="update results/planner.md")
+    options, page = parser.parse_args(), PLANNER
     keep_memory()
     rows = [_time_row(name, options.seconds) for name in options.only]
     publish(page, "loops cpu", table_of(rows), options.write)

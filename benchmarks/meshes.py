@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax.sharding import AxisType
 
-from benchmarks.tables import markdown, publish
+from benchmarks.tables import PLANNER, markdown, publish
 from jaxops._report.compiler import devices, peak_bytes
 from tests.support.communication import communicated_bytes
 from tests.support.models.sharded import LAYOUTS, compile_step, llama
@@ -29,7 +29,7 @@ def _cells(layout: str, kind: AxisType) -> Iterator[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md")
+    parser.add_argument("--write", action="store_true", help="update results/planner.md")
     write, kinds = parser.parse_args().write, (AxisType.Auto, AxisType.Explicit)
     rows = ([layout, kind.name, *_cells(layout, kind)] for layout in LAYOUTS for kind in kinds)
-    publish("docs/benchmarks.md", "meshes", markdown(["Layout", "Axes", *_SHARES], rows), write)
+    publish(PLANNER, "meshes", markdown(["Layout", "Axes", *_SHARES], rows), write)

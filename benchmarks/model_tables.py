@@ -16,7 +16,6 @@ _HEADLINE = {
     "lean": "`lean`",
     "import": "Import changed",
     "lean 1/3": "`lean`, `recompute=1/3`",
-    "saving nothing": "Checkpointed",
 }
 
 
@@ -55,18 +54,14 @@ def _timed_row(found: Results) -> dict[str, str]:
 
 
 def _h100_headline(found: Results) -> dict[str, str]:
-    cells = {}
-    for name, title in _HEADLINE.items():
+    """By hand is the lowest of the checkpointed forms, which for a language model has our head."""
+    cells, titles = {}, dict(_HEADLINE)
+    by_hand = (name for name in found if name.startswith("saving"))
+    titles[min(by_hand, key=lambda name: found[name]["peak_bytes"])] = "By hand"
+    for name, title in titles.items():
         extra = round(_share(found, name, "product_flops") - 1, 2)
         cells[title] = _mib(found[name]) + (f" ({extra:+.0%})" if extra > 0 else "")
     return cells
-
-
-def _cpu_headline(found: Results) -> dict[str, str]:
-    return {
-        title: _mib(found[name]) + ("" if name == "stock" else f" ({_speeds(found, name)[1]:.2f}×)")
-        for name, title in _HEADLINE.items()
-    }
 
 
 def tables(results: Results) -> Iterator[tuple[str, str, str]]:
@@ -83,6 +78,4 @@ def tables(results: Results) -> Iterator[tuple[str, str, str]]:
         row = _timed_row if place in ("cpu", "gpu") else _compiled_row
         yield f"{RESULTS}/models.md", place, table(place, row)
     if "h100" in places:
-        yield "README.md", "h100", table("h100", _h100_headline)
-    if "cpu" in places:
-        yield "docs/benchmarks.md", "cpu", table("cpu", _cpu_headline)
+        yield "docs/benchmarks.md", "h100", table("h100", _h100_headline)

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 import jaxops
-from benchmarks.tables import markdown, publish
+from benchmarks.tables import RESULTS, markdown, publish
 from examples import mnist
 
 BITS, SEEDS, STEPS = (8, 4, 3, 2), (0, 1, 2), 250
@@ -57,6 +57,6 @@ def table() -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update docs/quantization.md")
+    parser.add_argument("--write", action="store_true", help="update results/quantization.md")
     write = parser.parse_args().write
-    publish("docs/quantization.md", "accuracy", table(), write)
+    publish(f"{RESULTS}/quantization.md", "accuracy", table(), write)

@@ -5,10 +5,12 @@ import inspect
 from collections.abc import Iterator
 
 import jaxops
-from benchmarks.tables import markdown, publish
+from benchmarks.tables import RESULTS, markdown, publish
 from jaxops._report.compiler import saved_bytes
 from jaxops.testing._catalogue import subject_for
 from jaxops.vjp.core.record import OPS, Op
+
+PAGE = f"{RESULTS}/formulas.md"
 
 
 def _signature(op: Op) -> str:
@@ -49,5 +51,5 @@ def table() -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update docs/ops.md")
-    publish("docs/ops.md", "ops", table(), parser.parse_args().write)
+    parser.add_argument("--write", action="store_true", help="update results/formulas.md")
+    publish(PAGE, "ops", table(), parser.parse_args().write)

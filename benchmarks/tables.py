@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 RESULTS = "benchmarks/results"
+PLANNER = f"{RESULTS}/planner.md"
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
