@@ -48,10 +48,12 @@ def write() -> None:
                 if label.startswith(kind)
             }
             axes.plot(*zip(*points.values(), strict=True), "o-", label=title)
-            for setting, point in points.items():
-                axes.annotate(setting, point, (3, 3), textcoords="offset points", fontsize=8)
+            # Only the ends have labels, one above and one below, as the points can coincide.
+            ends = [*points.items()]
+            axes.annotate(*ends[0], (-4, 6), textcoords="offset points", fontsize=8)
+            axes.annotate(*ends[-1], (-4, -12), textcoords="offset points", fontsize=8)
         axes.set(title=name, xlabel="Step time, s", ylabel="Measured peak, MiB")
-        axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.05 * axes.get_ylim()[1]))
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
     figure.axes[0].legend(fontsize=8)
     figure.savefig(JSON.with_suffix(".png"), dpi=100)
