@@ -1,5 +1,6 @@
 """Rewrites a stream as one scan over chunks of time, which is then planned like any other."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -15,13 +16,14 @@ from jaxops._lean.graph.graph import Graph, Step, Value, inlined
 from jaxops._lean.graph.jaxprs import carries
 from jaxops._lean.graph.joint import Joint, substituted
 from jaxops._lean.graph.rules import Total, iterations
+from jaxops._lean.loops.custom_rules import run_with_rules
 from jaxops._lean.loops.prices import LONG
 from jaxops._lean.loops.stream import Stream, stacks_of, stream_around
 from jaxops._lean.tiles import options
 from jaxops._lean.tiles.size import tile_size
 from jaxops._lean.tiles.special import bind_with
 from jaxops._lean.tiles.spread import made_parts
-from jaxops._lean.tiles.steps import Held, run_step, run_steps
+from jaxops._lean.tiles.steps import Held, run_steps
 from jaxops._lean.tiles.tile import Tile, as_runs, replaced
 from jaxops._lean.tiles.ways import Part, Place, Way
 
@@ -39,7 +41,8 @@ def in_chunks(plain: Joint, least_bytes: float) -> Joint | None:
         step = next((s for s in joint.graph.steps if s.equation is seed.equation), None)
         stream = step and stream_around(step, joint.graph)
         if stream and stream.hidden >= least_bytes:
-            joint = _rewritten(joint, stream)
+            with contextlib.suppress(*options.refusals()):
+                joint = _rewritten(joint, stream)
     return None if joint is plain else joint
 
 
@@ -52,12 +55,9 @@ def _is_worth_a_stream(step: Step, trained: set[Value], least_bytes: float) -> b
 
 def _rewritten(plain: Joint, stream: Stream) -> Joint:
     area, mesh = stream.graph, plain.derivatives.mesh
-    try:
-        with compat.without_scan3():
-            chunks = _Chunks(stream, plain.with_tangents)
-            chunked = traced_like(chunks.run, area.inputs, area.outputs, mesh)
-    except options.refusals():
-        return plain
+    with compat.without_scan3():
+        chunks = _Chunks(stream, plain.with_tangents)
+        chunked = traced_like(chunks.run, area.inputs, area.outputs, mesh)
     stand_in = Step(stream.seed.operation, area.inputs, area.outputs)
     graph = substituted(plain.graph, [stand_in])
     values: dict[Value, Value] = {}
@@ -75,7 +75,7 @@ class _Chunks:
     def __init__(self, stream: Stream, with_tangents: set[Value]) -> None:
         self._seed, self._area, self._ways = stream.seed, stream.graph, stream.ways
         self._length = iterations(stream.seed.equation)
-        self._scans = [step for step in self._area.steps if step.bodies]
+        self._scans = [step for step in self._area.steps if step.name == "scan"]
         self._made = made_parts(stream.ways)
         self._stacked = [value for value in self._area.outputs if self._made[value]]
         reads = [
@@ -148,7 +148,7 @@ def _run_step(
     state_of: dict[Step, Any], step: Step, way: Way, tile: Tile, operands: Sequence[Any]
 ) -> Sequence[Any]:
     """A scan goes on from its state in ``state_of``, and leaves the next one there."""
-    if step.bodies:
+    if step.name == "scan":
         carried = carries(step)
         operands = [*operands[: carried.start], *state_of[step], *operands[carried.stop :]]
         results = bind_with(step, operands, {"length": tile.size})
@@ -156,7 +156,7 @@ def _run_step(
         return results
     if step.name == "slice" and way.outputs == (Total.SUM,):
         return [_picked(step, way, tile, operands[0])]
-    return run_step(step, way, tile, operands)
+    return run_with_rules(step, way, tile, operands)
 
 
 def _picked(step: Step, way: Way, tile: Tile, rows: Array) -> Array:

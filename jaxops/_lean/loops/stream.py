@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jaxops._lean.graph.graph import Graph, Step, Value, operands_from_outside, readers
 from jaxops._lean.graph.jaxprs import carries
 from jaxops._lean.graph.rules import Kind, Total, iterations
+from jaxops._lean.loops.custom_rules import way_with_rules
 from jaxops._lean.tiles.spread import Spread, made_parts
-from jaxops._lean.tiles.ways import Part, Place, Way, Ways, way_through
+from jaxops._lean.tiles.ways import Part, Place, Way, Ways
 
 _LARGE = 1 / 8  # A step before the scan joins if it makes this share of the largest stack.
 
@@ -46,7 +47,7 @@ def stream_around(seed: Step, graph: Graph) -> Stream | None:
             members = _up_to_the_narrowest(members, graph)
             outputs = _leaving(members, graph)
             area = Graph(operands_from_outside(members), members, outputs)
-            stacks = {value for step in members if step.bodies for value in stacks_of(step)}
+            stacks = {value for step in members if step.name == "scan" for value in stacks_of(step)}
             inside = sum(value.bytes for value in stacks - {*area.inputs} if value.step)
             hidden = inside - sum(value.bytes for value in outputs)
             return Stream(seed, area, {step: ways[step] for step in members}, hidden)
@@ -55,15 +56,15 @@ def stream_around(seed: Step, graph: Graph) -> Stream | None:
 
 def _follow_time(seed: Step, graph: Graph) -> Ways:
     def through(step: Step, value: Value, place: Place, length: int) -> Way | None:
-        if step.bodies:
-            runs_alike = step.name == "scan" and step.params["reverse"] == seed.params["reverse"]
+        if step.name == "scan":
+            runs_alike = step.params["reverse"] == seed.params["reverse"]
             is_along = runs_alike and iterations(step.equation) == length and place == Place(0)
             return _way_of_scan(step) if is_along and value in stacks_of(step) else None
         if step.kind is Kind.OPAQUE:
             return None
         if _picks_one_time(step, value, place, length):
             return Way((place,), (Total.SUM,))
-        way = way_through(step, value, place, length)
+        way = way_with_rules(step, value, place, length)
         # Any other total could be as large as a weight for each chunk, or split a tie differently.
         has_total = way is not None and not all(isinstance(p, Place) for p in way.outputs)
         return None if has_total and step.name != "reduce_sum" else way
@@ -124,7 +125,7 @@ def _up_to_the_narrowest(members: list[Step], graph: Graph) -> list[Step]:
         leaving -= sum(value.bytes for value in read if not unread[value])
         leaving += sum(value.bytes for value in step.outputs if unread[value])
         made.update(step.outputs)
-        if step.bodies or leaving < least:
+        if step.name == "scan" or leaving < least:
             least, count = leaving, position
     return members[:count]
 

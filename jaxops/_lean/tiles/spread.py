@@ -11,6 +11,8 @@ from jaxops._lean.graph.jaxprs import carries
 from jaxops._lean.graph.rules import Linear, Total
 from jaxops._lean.tiles.ways import Part, Place, Way, Ways, moved, way_through
 
+Through = Callable[[Step, Value, Place, int], Way | None]  # It is called as ``way_through`` is.
+
 
 class BlockedError(Exception):
     """``step`` needs a large array whole."""
@@ -34,7 +36,7 @@ class Spread:
         length: int,
         is_large: Callable[[Value], bool] = lambda value: True,
         must_be_tiled: Callable[[Value], bool] = lambda value: False,
-        through: Callable[[Step, Value, Place, int], Way | None] | None = None,
+        through: Through | None = None,
     ) -> None:
         self._through = through
         self.ways: dict[Step, Way] = {}
@@ -103,7 +105,7 @@ def _way_through_bodies(step: Step, value: Value, place: Place, length: int) -> 
 
     parts: dict[int, Part] = {position: moved(place, -stacked[position])}
     while True:
-        found = [_body_ways(body, parts, length) for body in step.bodies]
+        found = [body_ways(body, parts, length) for body in step.bodies]
         if None in found:
             return None
         before = dict(parts)
@@ -121,11 +123,11 @@ def _way_through_bodies(step: Step, value: Value, place: Place, length: int) -> 
     return Way(inputs, tuple(outer[first_result:]), tuple(w for w, _ in filter(None, found)))
 
 
-def _body_ways(
-    body: Graph, given: Mapping[int, Part], length: int
+def body_ways(
+    body: Graph, given: Mapping[int, Part], length: int, through: Through | None = None
 ) -> tuple[Ways, dict[int, Part]] | None:
     """The ways of its steps, and the parts of its inputs and outputs by their joint position."""
-    ends, spread = (*body.inputs, *body.outputs), Spread(body.steps, length)
+    ends, spread = (*body.inputs, *body.outputs), Spread(body.steps, length, through=through)
     for position, part in given.items():
         if isinstance(part, Place):
             spread.follow(ends[position], part)

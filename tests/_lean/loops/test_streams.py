@@ -1,5 +1,7 @@
 """The steps around a scan run in chunks with it, with stock JAX's values and derivatives."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import P, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AxisType
 
 import jaxops
@@ -44,7 +47,47 @@ def decoded(w, xs):
     return layer(w.T, ys, start=last)
 
 
-LAYERS = {
+def with_rule(function, tangent):
+    """Its derivative is ``tangent(x, t)``, which need not be that of ``function``."""
+    custom = jax.custom_jvp(function)
+    custom.defjvp(lambda xs, ts: (custom(*xs), tangent(*xs, *ts)))
+    return custom
+
+
+def by_time(xs):
+    return jnp.cos(jnp.arange(xs.shape[1]))[:, None]
+
+
+@jax.custom_jvp
+def scaled(x, scale):
+    return x * scale
+
+
+@functools.partial(scaled.defjvp, symbolic_zeros=True)
+def _(primals, tangents):
+    """Each tangent that is present changes the other's share."""
+    given = [t for t in tangents if not isinstance(t, SymbolicZero)]
+    return scaled(*primals), sum(primals[0] * t for t in given) / len(given)
+
+
+def refuse(x, t):
+    raise RuntimeError("It has no derivative.")
+
+
+rounded = with_rule(jnp.floor, lambda x, t: t * jnp.cos(x) * by_time(x) / x.shape[1])
+mixing_rule = with_rule(jnp.sin, lambda x, t: t - t.mean(1, keepdims=True))
+mixing_second_rule = with_rule(jnp.sin, lambda x, t: t * mixing_rule(x))
+RULES = {
+    "relu": lambda w, xs: jax.nn.relu(xs),
+    "softplus": lambda w, xs: jax.nn.softplus(xs),
+    "a rule of its own": lambda w, xs: rounded(xs),
+    "a rule with a weight": lambda w, xs: scaled(xs, w[0]) + scaled(xs, jnp.ones(WIDTH)),
+    "a rule that mixes times": lambda w, xs: mixing_rule(xs),
+    "a second rule that mixes times": lambda w, xs: mixing_second_rule(xs),
+    "no derivative": lambda w, xs: xs + with_rule(jnp.sin, refuse)(lax.stop_gradient(xs)),
+    "custom_vjp": lambda w, xs: jaxops.gelu(xs),
+}
+LAYERS = RULES | {
     "forward": layer,
     "backward": lambda w, xs: layer(w, xs, reverse=True),
     "projection": lambda w, xs: jnp.sin(xs @ w),
@@ -52,10 +95,9 @@ LAYERS = {
     "residual": lambda w, xs: xs + layer(w, xs),
     "dropout": with_dropout,
     "centred": lambda w, xs: xs - xs.mean(1, keepdims=True),
-    "positions": lambda w, xs: xs * jnp.cos(jnp.arange(xs.shape[1]))[:, None],
+    "positions": lambda w, xs: xs * by_time(xs),
     "shifted": lambda w, xs: xs + jnp.roll(xs, 1, 1),
     "decoded": decoded,
-    "custom rule": lambda w, xs: jax.nn.softplus(xs),
 }
 ENDS = {
     "mean square": lambda ys: jnp.mean(ys**2),
@@ -95,7 +137,7 @@ class TestValues:
             (("backward", "positions"), "each time"),
             (("centred", "forward"), "last"),
             (("backward",), "part of one time"),
-            (("decoded", "custom rule"), "pooled"),
+            (("decoded", "softplus"), "pooled"),
         ],
         ids=str,
     )
@@ -113,16 +155,30 @@ class TestValues:
     def test_random_networks(self, names, scan, end, length, data):
         check(network(data.draw(st.permutations([*names, scan])), end), length)
 
-    def test_forward_mode_over_the_gradient(self):
+    @pytest.mark.one_in(2)
+    @pytest.mark.parametrize("name", RULES)
+    def test_custom_rules_hold(self, name):
+        check(network([name, "forward", name], "mean square"))
+
+    @pytest.mark.one_in(4)
+    @pytest.mark.parametrize("name", ["projection", *RULES])
+    def test_forward_mode_over_the_gradient(self, name):
         def curvature(function, w, xs):
             return jax.jit(lambda w: jax.jvp(lambda w: jax.grad(function)(w, xs), [w], [w]))(w)
 
-        check(network(["forward", "projection"], "mean square"), through=curvature)
+        check(network(["forward", name], "mean square"), through=curvature)
+
+    def test_a_rule_that_mixes_times_only_in_its_third_derivative_is_refused_there(self):
+        third = with_rule(jnp.sin, lambda x, t: t * mixing_second_rule(x))
+        w, xs = normal((WIDTH, WIDTH), (BATCH, 67, WIDTH))
+        loss = jaxops.lean(lambda s: third(layer(s * w, xs)).sum(), recompute=1 / 3)
+        with in_chunks_of_time(), pytest.raises(NotImplementedError, match="mixes the steps"):
+            jax.eval_shape(jax.jacfwd(jax.jacfwd(jax.grad(loss))), 1.0)
 
     @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["Auto", "Explicit"])
     def test_with_the_batch_sharded(self, kind):
         with jax.set_mesh(jax.make_mesh((2,), ("data",), (kind,))):
-            function = network(["forward", "projection"], "mean square")
+            function = network(["forward", "projection", "relu"], "mean square")
             check(function, place=lambda w, xs: (w, jax.device_put(xs, P("data"))))
 
     def test_a_16_bit_weight_s_gradient_is_summed_in_float32(self):
@@ -145,7 +201,7 @@ class TestValues:
 def test_two_recurrent_layers_need_far_less_than_one_stack(end):
     def loss(weights, xs):
         for w in weights[1:]:
-            xs = layer(w, xs @ (weights[0] if xs.shape[2] == 2 else w))
+            xs = layer(w, jax.nn.relu(xs @ (weights[0] if xs.shape[2] == 2 else w)))
         return ENDS[end](xs).sum()
 
     shapes = (2, 128), (128, 128), (128, 128), (32, 4099, 2)
