@@ -13,9 +13,10 @@ from jaxops._base.packing import pack
 from jaxops._base.sharding import varying_axes
 from jaxops._lean.cost.stored import product_shape
 from jaxops._lean.cost.target import Target
-from jaxops._lean.graph.graph import Step
+from jaxops._lean.graph.graph import Step, Value
 from jaxops._lean.graph.jaxprs import bind
 from jaxops._lean.schedule.steps import ADD_ZERO, BARRIER, PACK, TO_DEVICE, TO_HOST, UNPACK
+from jaxops.vjp.core.forward_mode import zeros_of
 
 IDLE_LOOP = "_through_idle_loop"  # This is the name of its jitted function.
 
@@ -38,6 +39,13 @@ def run(target: Target, step: Step, *operands: Any) -> Sequence[Any]:
         return bind(step, *operands)
     with compat.under_source(step.source):
         return [pack(operands[0], 1) if step.operation is PACK else operands[0].unpack()]
+
+
+def blank(value: Value) -> Any:
+    """Zeros in the form that ``run`` gives ``value``, which for a packed mask is a pytree."""
+    if value.step and value.step.operation is PACK:
+        return pack(zeros_of(value.step.inputs[0].aval), 1)
+    return zeros_of(value.aval)
 
 
 def to_host(array: Any) -> Any:

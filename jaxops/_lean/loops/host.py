@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxops._lean.emit.storage import to_device, to_host
+from jaxops._lean.emit.storage import blank, to_device, to_host
 from jaxops._lean.graph.graph import Value
-from jaxops.vjp.core.forward_mode import zeros_of
 
 Arrays = list[Any]
 # This takes the number of steps before it, a carry and a slice, as the body of a scan does.
@@ -44,7 +43,7 @@ class Offload(NamedTuple):
             sent = {index: to_host(earlier.get(index, arrays[index])) for index in chosen}
             return (carry, {i: arrays[i] for i in earlier}), _replaced(arrays, sent)
 
-        blanks = {index: zeros_of(kept[index].aval) for index in chosen if self.overlaps}
+        blanks = {index: blank(kept[index]) for index in chosen if self.overlaps}
         (carry, last), stacks = loop(turn, (carry, blanks), None)
         return carry, _replaced(stacks, {i: OnHost(stacks[i], last.get(i)) for i in chosen})
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jax import P, lax
 from jax.sharding import AxisType
 
 import jaxops
+from jaxops._base.packing import Packed
+from jaxops._lean.loops import host
 from jaxops._lean.loops.split import Split
 from jaxops._lean.plans import listening
 from tests.helpers import matrix_cell, normal
@@ -172,6 +175,15 @@ SUBTLE = "reversed", "carries that change places", "an unused singular carry"
 @pytest.mark.parametrize("name", [matrix_cell(n, id=n, quick=n in SUBTLE) for n in LOOPS])
 def test_with_stacks_on_the_host_and_another_plan_for_the_tail(name, split):
     check(LOOPS[name], *arguments(), split=split, position=0, tail_position=-1, overlaps=True)
+
+
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_with_packed_masks_on_the_host(overlaps):
+    clipped = looping(lambda w, h, x: jnp.clip(cell(w, h, x), -0.3, 0.3))
+    args = normal((64, 64), (64, 64), (LENGTH, 64, 64), dtype=float)  # Small masks are not packed.
+    with mock.patch.object(host, "to_host", wraps=host.to_host) as to_host:
+        check(clipped, *args, split=ON_THE_HOST["residuals"], overlaps=overlaps)
+    assert any(isinstance(call.args[0], Packed) for call in to_host.call_args_list)
 
 
 def total(function):
