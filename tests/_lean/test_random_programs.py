@@ -1,5 +1,8 @@
 """Any plan for any program gives stock JAX's values and gradients, with NaN and inf in place."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,20 +74,40 @@ def check(case, flag=None):
 
 
 def check_narrow(case, dtype):
-    """Two roundings of a program differ, so each is judged by its distance from float64's."""
+    """Two roundings of a program differ, so each is judged by its distance from float64's.
+
+    A value within rounding of a kink may fall on either side, where the gradient jumps. So the
+    float64 arguments may be any that round to the given ones.
+    """
     with jax.enable_x64(True), with_its_plan(case):
         x, y, key = arguments(case, dtype)
-        exact = results(function(case, is_stock=True), x.astype(float), y.astype(float), key)
+        exact = jax.jit(functools.partial(results, function(case, is_stock=True)))
         found = [results(function(case, is_stock), x, y, key) for is_stock in (False, True)]
-    for leaves in zip(*map(jax.tree.leaves, (*found, exact)), strict=True):
-        assert leaves[0].dtype == leaves[1].dtype
-        ours, stock, truth = (np.asarray(leaf, np.float64) for leaf in leaves)
-        is_finite = np.isfinite(stock) & np.isfinite(truth)
-        assert np.isfinite(ours[is_finite]).all()
-        assert not np.isfinite(ours[~np.isfinite(stock) & ~np.isfinite(truth)]).any()
-        ours, stock, truth = ours[is_finite], stock[is_finite], truth[is_finite]
-        our_error, stock_error, size = map(np.linalg.norm, (ours - truth, stock - truth, truth))
-        assert our_error <= 3 * stock_error + 4 * float(jnp.finfo(dtype).eps) * size
+        truth = exact(x.astype(float), y.astype(float), key)
+        nearby = (exact(*pair, key) for pair in rounding_to(x, y))
+        assert any(
+            jax.tree.all(jax.tree.map(is_as_exact, *found, truth, reference))
+            for reference in itertools.chain([truth], nearby)
+        )
+
+
+def rounding_to(*arrays):
+    rng, spread = np.random.default_rng(0), float(jnp.finfo(arrays[0].dtype).eps) / 4
+    for _ in range(32):
+        yield [np.float64(each) * (1 + rng.uniform(-spread, spread, each.shape)) for each in arrays]
+
+
+def is_as_exact(*leaves):
+    """Whether ours is about as near the reference as stock's is to the truth."""
+    assert leaves[0].dtype == leaves[1].dtype
+    eps = float(jnp.finfo(leaves[0].dtype).eps)
+    ours, stock, truth, _ = wide = [np.asarray(leaf, np.float64) for leaf in leaves]
+    is_finite = np.isfinite(stock) & np.isfinite(truth)
+    assert np.isfinite(ours[is_finite]).all()
+    assert not np.isfinite(ours[~np.isfinite(stock) & ~np.isfinite(truth)]).any()
+    ours, stock, truth, reference = (each[is_finite] for each in wide)
+    our_error, stock_error, size = map(np.linalg.norm, (ours - reference, stock - truth, truth))
+    return our_error <= 3 * stock_error + 4 * eps * size
 
 
 @examples(quick=2, full=100)
@@ -139,6 +162,13 @@ def test_a_program_that_takes_each_option(choice, case):
 @given(CASES, NARROW)
 def test_programs_in_16_bits(case, dtype):
     check_narrow(case, dtype)
+
+
+def test_a_kink_within_rounding_of_attention_s_result():
+    """One input of the ReLU is 1e-4 in float64. Fused attention rounds it to below 0."""
+    program = [("attention", 1, 0), ("add", 0, 0), ("add", 0, 0), ("relu", 0, 0)]
+    case = {"ending": "none", "recompute": 1.0, "plan": -1, "has_ties": False, "offload": 0}
+    check_narrow(case | {"program": program}, jnp.float16)
 
 
 @each_flag
