@@ -1,4 +1,4 @@
-"""Changing the import makes no model worse on a GPU. These are the benchmark's, cut short."""
+"""Changing the import makes no model worse on a GPU. These are the benchmark's, most cut short."""
 
 import pytest
 
@@ -17,7 +17,7 @@ MODELS = {
     "GPT-2": (transformers.gpt2(depth=2), 1.02),
     "Llama": (transformers.llama(depth=2), 1.02),
     "Llama, scanned": (transformers.llama(classes=4096, scan=True), 1 / 1.6),
-    "ViT-B": (transformers.vit(depth=4), 1 / 1.2),
+    "ViT-B": (transformers.vit(), 1 / 1.2),
     "ResNet-50": (convnets.resnet50(stages=[(64, 2, 1)]), 1.02),
     "MobileNet V2": (convnets.mobilenet_v2(stages=[(24, 2, 2)]), 1.02),
     "VGG-16": (convnets.vgg16(stages=[(64, 2), (128, 2)]), 1 / 2.5),
