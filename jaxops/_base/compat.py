@@ -27,6 +27,8 @@ JAX_VERSION = jax.__version_info__[:2]
 EXTREMA_KEEP_NAN = JAX_VERSION >= (0, 12)
 # Before that, the CPU compiler drops barriers early, and stores parts of a long formula for reuse.
 CPU_KEEPS_BARRIERS = JAX_VERSION >= (0, 11)
+# Before that, a second derivative of a scan ignores the rule of a custom_jvp in its body.
+SCAN_KEEPS_CUSTOM_JVP = JAX_VERSION >= (0, 12)
 
 # These are used as ``compat.<name>``. Those of ``_INTERPRETERS`` are public from JAX 0.12.
 _INTERPRETERS = "jax.interpreters" if JAX_VERSION >= (0, 12) else "jax._src.interpreters"

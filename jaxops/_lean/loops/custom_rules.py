@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxops._base.compat import SCAN_KEEPS_CUSTOM_JVP
 from jaxops._lean.graph.graph import Graph, Step, Value
 from jaxops._lean.graph.jaxprs import bind, traced
 from jaxops._lean.tiles.spread import body_ways
@@ -29,6 +30,8 @@ def way_with_rules(
     """As ``way_through``, and through a rule whose first ``orders`` derivatives go that way too."""
     if step.name != "custom_jvp_call":
         return way_through(step, value, place, length)
+    if not SCAN_KEEPS_CUSTOM_JVP:
+        return None
     values, count = (*step.inputs, *step.outputs), len(step.inputs)
     through = functools.partial(way_with_rules, orders=0)  # The rule stands for those inside.
     found = body_ways(step.bodies[0], {values.index(value): place}, length, through)

@@ -13,11 +13,15 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AxisType
 
 import jaxops
+from jaxops._base.compat import SCAN_KEEPS_CUSTOM_JVP
 from tests.helpers import normal
 from tests.support.lean import assert_close, in_chunks_of_time, results
 from tests.tiers import examples
 
 BATCH, WIDTH = 4, 3
+THROUGH_RULES = pytest.mark.skipif(
+    not SCAN_KEEPS_CUSTOM_JVP, reason="on this JAX a stream ends at a custom_jvp"
+)
 
 
 def recur(w, xs, start=None, reverse=False):
@@ -168,6 +172,7 @@ class TestValues:
 
         check(network(["forward", name], "mean square"), through=curvature)
 
+    @THROUGH_RULES
     def test_a_rule_that_mixes_times_only_in_its_third_derivative_is_refused_there(self):
         third = with_rule(jnp.sin, lambda x, t: t * mixing_second_rule(x))
         w, xs = normal((WIDTH, WIDTH), (BATCH, 67, WIDTH))
@@ -196,6 +201,7 @@ class TestValues:
         np.testing.assert_array_equal(gradient.astype(float), length)
 
 
+@THROUGH_RULES
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("end", ["mean square", "last"])
 def test_two_recurrent_layers_need_far_less_than_one_stack(end):
