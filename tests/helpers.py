@@ -3,12 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops._base.compat import JAX_VERSION
+from jaxops._base.compat import CPU_KEEPS_BARRIERS, JAX_VERSION
 from jaxops.testing._subject import as_dtype
 from jaxops.vjp.core.record import OPS
 
 INF, NAN = np.inf, np.nan
 NEWEST = pytest.mark.skipif(JAX_VERSION < (0, 12), reason="the figures depend on XLA's version")
+WITH_BARRIERS = pytest.mark.xfail(
+    not CPU_KEEPS_BARRIERS, reason="this JAX's CPU drops optimisation barriers", strict=True
+)
 
 
 def normal(*shapes, dtype=jnp.float32, seed=0, mean=0, deviation=1):

@@ -8,7 +8,7 @@ import pytest
 
 import jaxops
 from jaxops.testing import check_op
-from tests.helpers import matrix_cell
+from tests.helpers import WITH_BARRIERS, matrix_cell
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 NAMES = {"jax": jax, "jnp": jnp, "jaxops": jaxops}
@@ -39,6 +39,8 @@ def test_pages_run(page, request):
         pytest.importorskip("flax")
     if re.search(r'target="\w+"\)', text):
         request.getfixturevalue("gpu_compiler")
+    if "assert plan.repeated" in text:  # The plan depends on the compiler.
+        request.applymarker(WITH_BARRIERS)
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)
 

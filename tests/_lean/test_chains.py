@@ -6,11 +6,10 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops._base.compat import CPU_KEEPS_BARRIERS
 from jaxops._lean.graph.jaxprs import from_jaxpr
 from jaxops._lean.graph.work import Work, total
 from jaxops._report.compiler import peak_bytes
-from tests.helpers import normal
+from tests.helpers import WITH_BARRIERS, normal
 from tests.support.lean import assert_agrees, plan_of, repeated_by, taking_plan
 from tests.support.long_loops import laplacian
 
@@ -34,14 +33,9 @@ def chain(step, length=LENGTH):
     return loss
 
 
-with_barriers = pytest.mark.xfail(
-    not CPU_KEEPS_BARRIERS, reason="this JAX's CPU drops optimisation barriers", strict=True
-)
-
-
 @pytest.mark.one_in(3)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=with_barriers) if name == "sort" else name for name in STEPS]
+    "name", [pytest.param(name, marks=WITH_BARRIERS) if name == "sort" else name for name in STEPS]
 )
 def test_it_needs_less_than_one_array_for_each_step(name):
     """Without segments each of these keeps one to four."""
@@ -50,7 +44,7 @@ def test_it_needs_less_than_one_array_for_each_step(name):
 
 
 @pytest.mark.full
-@with_barriers
+@WITH_BARRIERS
 def test_with_a_stacked_input_and_a_record_of_each_step():
     def loss(parameter, field, forces):
         rows = []

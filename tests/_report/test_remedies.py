@@ -13,6 +13,7 @@ from jax import lax
 import jaxops
 from jaxops._base.compat import CPU_KEEPS_BARRIERS
 from jaxops._report.compiler import total_bytes
+from tests.helpers import WITH_BARRIERS
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 KERNELS = [[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((32, 128), (128, 32))]] * 6
@@ -65,6 +66,7 @@ def test_they_show_as_html_and_as_a_plot(remedies):
     assert peaks == [report.temp_bytes for report in remedies.values()]
 
 
+@WITH_BARRIERS
 def test_what_lean_saves_is_traced_to_the_user_s_lines(remedies):
     first = remedies["jaxops.lean(loss)"].arrays[0]
     assert (first.op, first.count) == ("gelu", 6)

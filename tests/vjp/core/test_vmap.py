@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._base.compat import JAX_VERSION
 from jaxops._dispatch.run import force_forward
 from jaxops._report.compiler import lower_for, peak_bytes
 from jaxops.testing._subject import assert_close
@@ -29,6 +30,12 @@ WEIGHTED = {
     "leaky_relu": ([(4096,)], [(4096,)], {}),
 }
 CASES = [(name, {}) for name in WEIGHTED] + [("linear_cross_entropy", {"reduction": "none"})]
+# An op and a depth, with the first JAX whose CPU compiler meets the bound for them.
+MET_FROM = {
+    ("activation_linear", 1): (0, 12),
+    **{("rms_norm", depth): (0, 12) for depth in (1, 2)},
+    **{("linear_cross_entropy", depth): (0, 11) for depth in (1, 2)},
+}
 
 
 def peak(function, *shapes):
@@ -46,8 +53,10 @@ def peak(function, *shapes):
     [matrix_cell(1, id="vmap", quick=False), matrix_cell(2, id="vmap of jit of vmap", quick=True)],
 )
 @pytest.mark.parametrize(("name", "more"), CASES)
-def test_no_op_needs_more_than_stock(name, more, depth):
+def test_no_op_needs_more_than_stock(name, more, depth, request):
     examples, weights, options = WEIGHTED[name]
+    if not more and MET_FROM.get((name, depth), ()) > JAX_VERSION:
+        request.applymarker(pytest.mark.xfail(reason="this JAX's CPU makes copies", strict=True))
 
     def step(function):
         def loss(weights, examples):
