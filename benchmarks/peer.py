@@ -23,7 +23,7 @@ import numpy as np
 import jaxops
 from benchmarks import peer_tables, tiled_torch
 from benchmarks.speed.timing import Run, in_turns, keep_memory, return_memory
-from benchmarks.steps import random_arguments
+from benchmarks.steps import compiled_step, random_arguments, runs_of
 from benchmarks.twins import LanguageTwin, ResNetTwin
 from tests.support import large_arrays
 from tests.support.models import convnets, transformers
@@ -86,18 +86,14 @@ PAIRS = {"Transformer": transformer, "ResNet": resnet, "Distillation": distillat
 
 def _runs(pair: Pair) -> dict[str, Run]:
     losses = {f"lean {n}": jaxops.lean(pair.loss, recompute=r) for n, r in _ALLOWANCES.items()}
-    runs: dict[str, Run] = {}
-    for name, loss in {"stock": pair.loss, **losses}.items():
-        step = jax.jit(jax.value_and_grad(loss, has_aux=True)).lower(*pair.arguments).compile()
-        runs[name] = functools.partial(_finished, step, pair.arguments)
+    steps = {
+        name: compiled_step(loss, pair.arguments, has_aux=True)
+        for name, loss in {"stock": pair.loss, **losses}.items()
+    }
+    runs, _ = runs_of(steps, pair.arguments)
     for budget in _BUDGETS:
         runs[f"torch {budget}"] = tiled_torch.compiled_step(pair.twin, pair.leaves, budget)
     return runs
-
-
-def _finished(step: Any, arguments: Any) -> Any:
-    (value, _), gradients = jax.block_until_ready(step(*arguments))
-    return value, gradients
 
 
 def _check_agreement(runs: dict[str, Run]) -> None:
