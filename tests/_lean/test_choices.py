@@ -36,10 +36,9 @@ def lowered(target, loss, types, recompute):
         for target in TRAPS
         for name in PROGRAMS
     ],
+    indirect=["target"],
 )
-def test_it_is_never_worse(target, name, request):
-    if target != "cpu":
-        request.getfixturevalue("gpu_compiler")
+def test_it_is_never_worse(target, name):
     program = PROGRAMS[name](1, jnp.float32 if target == "cpu" else jnp.bfloat16)
     stock, *others = (lowered(target, *program, share) for share in (None, 0, 0.1, 1 / 3, 1))
     limit = 1.02 * peak_bytes(stock.compile())

@@ -69,10 +69,8 @@ def deep(kernels, x, kind=AxisType.Auto):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize(("target", "count"), [("cpu", 4), ("h100", 16)])
-def test_an_abstract_mesh_gives_the_peak_of_each_device(target, count, kind, request):
-    if target != "cpu":
-        request.getfixturevalue("gpu_compiler")
+@pytest.mark.parametrize(("target", "count"), [("cpu", 4), ("h100", 16)], indirect=["target"])
+def test_an_abstract_mesh_gives_the_peak_of_each_device(target, count, kind):
     fn = jaxops.lean(lambda *args: deep(*args, kind))
     report = jaxops.report(fn, *fsdp_arguments(count, kind), target=target)
     activation, weights = 16384 * 512 * 4, 4 * 512 * 512 * 4

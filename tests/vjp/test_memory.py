@@ -14,13 +14,6 @@ from tests.support import workloads
 from tests.support.workloads import STOCK, Style
 
 
-@pytest.fixture(params=["cpu", "h100"])
-def target(request):
-    if request.param != "cpu":
-        request.getfixturevalue("gpu_compiler")
-    return request.param
-
-
 def peak(workload, style, target):
     arguments = workload.arguments(style, jnp.float32 if target == "cpu" else jnp.bfloat16)
     return peak_bytes(lower_for(target, workload.step(style), *arguments).compile())

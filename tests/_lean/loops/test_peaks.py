@@ -16,8 +16,7 @@ from jaxops._report.measure import live_product_flops
 from tests.helpers import NEWEST
 from tests.support.communication import communicated_bytes
 from tests.support.lean import equations, loops_in, plan_of, without_tiles
-from tests.support.long_loops import PROGRAMS, nested_by_hand
-from tests.support.ordinary import array
+from tests.support.long_loops import PROGRAMS, array, nested_by_hand
 
 floats = functools.partial(array, jnp.float32)
 

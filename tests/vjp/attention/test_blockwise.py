@@ -140,10 +140,7 @@ def test_it_saves_operands_output_and_two_numbers_per_row():
 
 
 @pytest.mark.one_in(2)
-@pytest.mark.parametrize("target", ["cpu", "h100"])
-def test_the_peak_is_linear_in_the_length_and_the_program_does_not_grow(target, request):
-    if target != "cpu":
-        request.getfixturevalue("gpu_compiler")
+def test_the_peak_is_linear_in_the_length_and_the_program_does_not_grow(target):
     step = gradient_step(is_causal=True)
     short, long = (lower_for(target, step, *types(n, "bfloat16")) for n in (1024, 10240))
     assert peak_bytes(long.compile()) <= 12 * peak_bytes(short.compile())
